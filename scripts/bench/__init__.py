@@ -1,0 +1,1 @@
+"""The benchmark's suites and peers. `scripts/benchmark.py` runs them."""

@@ -1,0 +1,80 @@
+"""Local writes: speed beside the peers, growth with the number of rows, and start-up."""
+
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bench.harness import SHARDKIT, Bench, Command, chill, footprint, images_of, peer, repeated, seconds, warm
+
+PEERS = {"tensorflow": "`tf.io.TFRecordWriter`", "webdataset": "`webdataset.ShardWriter`", "lmdb": "LMDB"}
+
+
+def ours(bench: Bench, manifest: Path | str, *options: str | Path) -> Command:
+    return [*SHARDKIT, "write", manifest, bench.out, "--quiet", "--labels", "text", *options]
+
+
+def rate(bench: Bench, command: Command, rows: int, prepare: Callable[[], None] = lambda: None) -> float:
+    bench.clear()
+    prepare()
+    return rows / seconds(command)
+
+
+def _race(bench: Bench, kind: str, count: int, format: str, peers: list[str], cache: str = "warm") -> None:
+    manifest = bench.corpus(kind, rows := bench.rows(count))
+    prepare = partial({"warm": warm, "cold": chill}[cache], images_of(manifest))
+    commands = {"`shardkit write`": ours(bench, manifest, "--format", format)}
+    if (kind, format, cache) == ("words", "tfrecord", "warm"):
+        call = f"import shardkit; shardkit.write({str(manifest)!r}, {str(bench.out)!r}, quiet=True)"
+        commands["`shardkit.write`"] = [sys.executable, "-c", call]
+    commands |= {PEERS[name]: peer("write_peers", name, manifest, bench.out) for name in peers}
+    contenders = {name: partial(rate, bench, command, rows, prepare) for name, command in commands.items()}
+    bench.race(f"Write {rows:,} `{kind}` as {format}, {cache} cache", "rows/s", contenders)
+
+
+def write(bench: Bench) -> None:
+    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb"])
+
+
+def write_cold(bench: Bench) -> None:
+    _race(bench, "words", 300_000, "tfrecord", ["tensorflow"], "cold")
+
+
+def write_tar(bench: Bench) -> None:
+    _race(bench, "words", 300_000, "webdataset", ["webdataset"])
+
+
+def write_others(bench: Bench) -> None:
+    for kind, count in ("words", 10_000), ("lines", 100_000), ("photos", 5000):
+        _race(bench, kind, count, "tfrecord", ["tensorflow", "lmdb"])
+
+
+def write_scale(bench: Bench) -> None:
+    small = bench.corpus("words", bench.rows(300_000))
+    sizes = bench.rows(300_000), bench.rows(1_500_000)
+    found: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in sizes}
+    for _ in range(bench.repeats):
+        for rows in sizes:
+            command = ours(bench, repeated(small, rows))
+            speed = rate(bench, command, rows, partial(warm, images_of(small)))
+            bench.clear()
+            found[rows].append((1e6 / speed, *footprint(command)))
+    (time_a, memory_a, busy_a), (time_b, memory_b, busy_b) = (
+        map(statistics.median, zip(*found[rows], strict=True)) for rows in sizes
+    )
+    more = sizes[1] - sizes[0]
+    print(f"\nWrite {sizes[0]:,} and {sizes[1]:,} rows\n")
+    print(f"- Microseconds a row: {time_a:.1f} and {time_b:.1f} ({time_b / time_a:.2f}x)")
+    print(f"- Memory of all processes: {memory_a / 1e6:.0f} MB and {memory_b / 1e6:.0f} MB")
+    print(f"- Bytes more a row: {(memory_b - memory_a) / more:.1f}")
+    print(f"- The parent's CPU time a row: {(busy_b - busy_a) / more * 1e6:.2f} microseconds")
+
+
+def startup(bench: Bench) -> None:
+    print("\nStart-up\n")
+    for name, command in ("--help", [*SHARDKIT, "--help"]), ("write, 100 rows", ours(bench, bench.corpus("words", 100))):
+        print(f"- {name}: {1 / statistics.median(rate(bench, command, 1) for _ in range(2 * bench.repeats + 1)):.2f} s")
+
+
+SUITES = [write, write_cold, write_tar, write_others, write_scale, startup]

@@ -1,0 +1,43 @@
+#!/usr/bin/env python3
+"""Time shardkit beside its peers, and print medians and ratios as Markdown.
+
+    benchmark.py FOLDER [SUITE...]
+
+Corpora are generated in FOLDER and kept for the next run. Needs Linux and the `dev` extra.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from bench import writing
+from bench.harness import Bench
+
+SUITES = {suite.__name__.replace("_", "-"): suite for module in (writing,) for suite in module.SUITES}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(SUITES)}")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every corpus")
+    parser.add_argument("--seed", type=int, default=0, help="of the corpora")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="benchmark",
+        AWS_SECRET_ACCESS_KEY="benchmark",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        TF_CPP_MIN_LOG_LEVEL="2",
+    )
+    bench = Bench(args.folder.resolve(), args.repeats, args.scale, args.seed)
+    for name in args.suites or SUITES:
+        SUITES[name](bench)
+    bench.clear()
+
+
+if __name__ == "__main__":
+    main()

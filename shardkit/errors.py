@@ -1,0 +1,108 @@
+"""What can go wrong: errors that end a call, and faults that cost one row."""
+
+import errno
+from enum import IntEnum
+
+
+class ShardkitError(Exception):
+    """Base of every error that shardkit raises on purpose. The message names the cause and the fix."""
+
+
+class UsageError(ShardkitError, ValueError):
+    """An option has a value that makes no sense."""
+
+
+class ManifestError(ShardkitError):
+    """A manifest cannot be read, or could mean more than one thing."""
+
+
+class TooManyRejects(ShardkitError):
+    """More rows are bad than the run tolerates."""
+
+
+class OutputError(ShardkitError):
+    """The output folder is occupied, locked or full."""
+
+    @classmethod
+    def of(cls, place: str, error: OSError) -> "OutputError":
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space, and the same command resumes" if full else "Choose a folder that you can write to"
+        return cls(f"cannot write to {place}: {error.strerror or error}. {fix}.")
+
+
+class StorageError(ShardkitError):
+    """A store gave no reliable answer, retries included."""
+
+
+class WorkerError(ShardkitError):
+    """A worker process died or could not be reached."""
+
+
+class DatasetError(ShardkitError):
+    """A dataset is absent, unfinished or damaged."""
+
+
+class LabelError(ShardkitError, ValueError):
+    """A label does not fit the alphabet."""
+
+
+class TransformError(ShardkitError):
+    """The caller's transform failed on a sample."""
+
+
+class MissingExtra(ShardkitError, ImportError):
+    """An optional dependency is not installed."""
+
+    @classmethod
+    def of(cls, feature: str, extra: str) -> "MissingExtra":
+        return cls(f"{feature} needs the '{extra}' extra. In a clone of shardkit, run: pip install '.[{extra}]'")
+
+
+class Fault(IntEnum):
+    """Why one row is rejected. Its name in lower case is the `reason` in the reject list."""
+
+    MISSING = 1
+    FORBIDDEN = 2
+    NOT_A_FILE = 3
+    EMPTY = 4
+    FILE_TOO_LARGE = 5
+    TOO_MANY_PIXELS = 6
+    NOT_AN_IMAGE = 7
+    TRUNCATED = 8
+    DAMAGED = 9
+    BAD_ROW = 10
+    BAD_LABEL = 11
+
+    @property
+    def reason(self) -> str:
+        return self.name.lower()
+
+    @property
+    def detail(self) -> str:
+        return _DETAILS[self]
+
+
+_DETAILS = {
+    Fault.MISSING: "no such file",
+    Fault.FORBIDDEN: "permission denied",
+    Fault.NOT_A_FILE: "a folder or a device, not a file",
+    Fault.EMPTY: "the file is empty",
+    Fault.FILE_TOO_LARGE: "the file is over the limit of 256 MB; scale it down",
+    Fault.TOO_MANY_PIXELS: "over the limit of 200 megapixels (178 in colour) or 1,000,000 a side; scale it down",
+    Fault.NOT_AN_IMAGE: "not an image in a known format",
+    Fault.TRUNCATED: "the image is cut short",
+    Fault.DAMAGED: "the image data is damaged",
+    Fault.BAD_ROW: "the line does not have the layout of the other rows",
+    Fault.BAD_LABEL: "the label is not of the kind that the other rows have",
+}
+
+
+class BadImage(ShardkitError, ValueError):
+    """Bytes that are no usable image."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return self.fault.detail

@@ -1,0 +1,40 @@
+"""What the checks of all image formats share."""
+
+import warnings
+
+from shardkit.errors import BadImage, Fault
+
+JPEG, PNG, RAW = range(3)
+FORMAT_NAMES = ("jpeg", "png", "raw")
+MAX_PIXELS = 200_000_000
+
+# An image as it is stored: bytes, format, height, width, channels. A plain tuple, as one is made per row.
+Stored = tuple[bytes, int, int, int, int]
+
+_ORIENTATION = 0x0112
+
+
+def check_pixels(height: int, width: int, channels: int) -> None:
+    # TensorFlow decodes less than 2**29 bytes, and libpng a million pixels a side.
+    if height * width > MAX_PIXELS or height * width * min(channels, 3) >= 2**29 or max(height, width) > 10**6:
+        raise BadImage(Fault.TOO_MANY_PIXELS)
+    if not height or not width:
+        raise BadImage(Fault.DAMAGED)
+
+
+def orientation(exif: bytes) -> int:
+    """Return the EXIF orientation, from 1 to 8. Viewers take an unreadable one as upright."""
+    from PIL import Image
+
+    tags = Image.Exif()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            tags.load(exif)
+            value = tags.get(_ORIENTATION)
+        except Exception:  # Pillow has no one type for bad data
+            return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def is_upright(exif: bytes) -> bool:
+    return orientation(exif) == 1

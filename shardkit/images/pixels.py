@@ -1,0 +1,65 @@
+"""Decode, resize and encode plain images. The writer and the loaders get their pixels here."""
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from shardkit.arrays import Array
+from shardkit.errors import BadImage, Fault
+from shardkit.images.common import JPEG, PNG, RAW, Stored
+
+_JPEG_MAX_SIDE = 65500
+
+
+def with_channels(pixels: Array, channels: int) -> Array:
+    if pixels.shape[2] == channels:
+        return pixels
+    if channels == 3:
+        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[:, :, None]
+
+
+def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Array:
+    """Return a checked image as height x width x channels, grey or RGB. Raw pixels come read-only."""
+    if form == JPEG:
+        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=False)
+        return pixels
+    if form == RAW:
+        return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)
+    decoded = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if decoded is None:
+        raise BadImage(Fault.DAMAGED)
+    return with_channels(
+        decoded[:, :, None] if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB), channels
+    )
+
+
+def scaled_width(height: Array | int, width: Array | int, target_height: int) -> Array:
+    """Return the width that keeps the aspect ratio at another height."""
+    return np.maximum(1, (2 * np.asarray(width, np.int64) * target_height + height) // (2 * np.asarray(height)))
+
+
+def resize_into(pixels: Array, target: Array) -> None:
+    """Resize bilinearly into `target`. A side is first halved until that skips no pixel, so thin strokes survive."""
+    height, width, _ = pixels.shape
+    rows, columns, _ = target.shape
+    if height == rows and width == columns:
+        target[...] = pixels
+        return
+    while height > 2 * rows or width > 2 * columns:
+        height = (height + 1) // 2 if height > 2 * rows else height
+        width = (width + 1) // 2 if width > 2 * columns else width
+        pixels = cv2.resize(pixels, (width, height))
+    cv2.resize(pixels, (columns, rows), target)
+
+
+def encode(pixels: Array, form: int) -> Stored:
+    height, width, channels = pixels.shape
+    if form == RAW:
+        return pixels.tobytes(), RAW, height, width, channels
+    if form == JPEG and max(height, width) <= _JPEG_MAX_SIDE:
+        space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444")
+        data = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 95, space, sampling, False)
+        return data, JPEG, height, width, channels
+    _, packed = cv2.imencode(".png", pixels if channels == 1 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
+    return packed.tobytes(), PNG, height, width, channels

@@ -1,0 +1,75 @@
+"""Check a PNG: every chunk's CRC, and all of its compressed data."""
+
+import struct
+import zlib
+from typing import NamedTuple
+
+from shardkit.errors import BadImage, Fault
+from shardkit.images.common import check_pixels, is_upright
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_CHUNK = struct.Struct(">I4s")
+_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+# The first column, first row and steps of each interlacing pass.
+_ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    plain: bool  # every decoder shows it alike, as it is
+
+
+def _chunks(data: bytes) -> tuple[list[bytes], bool]:
+    """Return the compressed pixels, and whether no other chunk changes what they show."""
+    at, pixels, plain, previous = len(SIGNATURE), [], True, b""
+    while at + 12 <= len(data):
+        size, kind = _CHUNK.unpack_from(data, at)
+        end = at + 8 + size
+        if end + 4 > len(data):
+            break
+        if zlib.crc32(data[at + 4 : end]) != int.from_bytes(data[end : end + 4], "big"):
+            raise BadImage(Fault.DAMAGED)
+        if kind == b"IDAT":
+            if pixels and previous != kind:
+                raise BadImage(Fault.DAMAGED)
+            pixels.append(data[at + 8 : end])
+        elif kind == b"IEND":
+            return pixels, plain
+        elif kind == b"eXIf":
+            plain = plain and is_upright(data[at + 8 : end])
+        elif previous and (kind in (b"tRNS", b"acTL") or not kind[:1].islower() or not kind.isalpha()):
+            plain = False
+        at, previous = end + 4, kind
+    raise BadImage(Fault.TRUNCATED)
+
+
+def check(data: bytes) -> Header:
+    """Return the header of a sound PNG, or raise `BadImage`.
+
+    Undoing the row filters cannot fail, so inflating all rows and seeing their filter types is a full check.
+    """
+    pixels, plain = _chunks(data)
+    if not data.startswith(b"\0\0\0\rIHDR", 8):
+        raise BadImage(Fault.DAMAGED)
+    width, height, bits, colour, methods, interlaced = struct.unpack_from(">IIBBHB", data, 16)
+    if colour not in _SAMPLES or bits not in (1, 2, 4, 8, 16) or methods or interlaced > 1:
+        raise BadImage(Fault.DAMAGED)
+    channels = 3 if colour & 2 else 1
+    check_pixels(height, width, channels)
+    passes = [(-((y - height) // dy), -((x - width) // dx)) for x, y, dx, dy in _ADAM7] if interlaced else None
+    inflater, rest = zlib.decompressobj(), b"".join(pixels)
+    try:
+        for rows, columns in passes or [(height, width)]:
+            if rows and columns:
+                stride = 1 + (columns * _SAMPLES[colour] * bits + 7) // 8
+                lines, rest = inflater.decompress(rest, rows * stride), inflater.unconsumed_tail
+                if len(lines) < rows * stride:
+                    raise BadImage(Fault.TRUNCATED)
+                if max(lines[::stride]) > 4:
+                    raise BadImage(Fault.DAMAGED)
+        exact = not inflater.decompress(rest, 1) and inflater.eof
+    except zlib.error:
+        raise BadImage(Fault.DAMAGED) from None
+    return Header(height, width, channels, plain and exact and bits == 8 and colour in (0, 2))

@@ -1,0 +1,18 @@
+"""Tie a worker process's life to its parent's."""
+
+import os
+import signal
+import threading
+import time
+
+
+def die_with(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and exit as soon as the parent is gone, however it went."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

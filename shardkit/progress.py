@@ -1,0 +1,25 @@
+"""The progress bar."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def bar(description: str, quiet: bool, total: int | None = None, done: int = 0) -> "tqdm[Any]":
+    """Return a bar of rows on stderr. In a log file it is redrawn seldom. One with no total shows only if it is slow."""
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=description,
+        total=total,
+        initial=done,
+        unit=" rows",
+        unit_scale=(total or 10_000) >= 10_000,
+        disable=quiet,
+        mininterval=0.2 if is_watched else 10,
+        miniters=1,
+        smoothing=0.05,
+        delay=0 if total else 2,
+        leave=bool(total),
+        dynamic_ncols=True,
+    )

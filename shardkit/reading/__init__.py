@@ -1,0 +1,1 @@
+"""Read a dataset: single samples, and batches for training."""

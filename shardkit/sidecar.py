@@ -1,0 +1,70 @@
+"""A shard's sidecar: one `.npy` file that holds a single structure with a field per column.
+
+`numpy.load(file, mmap_mode="r")["width"]` maps a column with no shardkit installed.
+"""
+
+import io
+from collections.abc import Iterator, Mapping
+from tempfile import SpooledTemporaryFile
+
+import numpy as np
+
+from shardkit.arrays import Array
+from shardkit.errors import OutputError
+
+# Widest first, so that every column is aligned.
+COLUMNS = {
+    "offset": "<u8",  # of the whole record in the shard
+    "row": "<u8",
+    "length": "<u4",
+    "crc32c": "<u4",  # of the whole record
+    "image_offset": "<u4",  # from the start of the record
+    "image_length": "<u4",
+    "height": "<u4",
+    "width": "<u4",
+    "path_length": "<u4",
+    "label_length": "<u4",
+    "format": "u1",
+    "channels": "u1",
+    "paths": "u1",  # UTF-8, end to end
+    "labels": "u1",
+}
+_MAX_BYTES = 2**31 - 1  # of a NumPy structure
+
+Columns = Mapping[str, Array]
+
+
+class SidecarBuilder:
+    """Collects columns piece by piece, in memory that does not grow with the shard."""
+
+    def __init__(self, scratch: str | None) -> None:
+        self._files = {name: SpooledTemporaryFile(1 << 20, dir=scratch) for name in COLUMNS}  # noqa: SIM115
+
+    def extend(self, columns: Columns) -> None:
+        for name, kind in COLUMNS.items():
+            self._files[name].write(columns[name].astype(kind, copy=False).tobytes())
+
+    def finish(self) -> Iterator[bytes]:
+        """Yield the file's bytes."""
+        if sum(file.tell() for file in self._files.values()) > _MAX_BYTES:
+            raise OutputError("one shard would hold over 2 GB of paths and labels. Give a smaller --shard-size.")
+        fields = [
+            (name, kind, (self._files[name].tell() // np.dtype(kind).itemsize,)) for name, kind in COLUMNS.items()
+        ]
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(header, {"descr": fields, "fortran_order": False, "shape": ()})
+        yield header.getvalue()
+        for file in self._files.values():
+            with file:
+                file.seek(0)
+                while piece := file.read(1 << 20):
+                    yield piece
+
+
+def parse(data: bytes) -> Columns:
+    """Return views of a sidecar's columns."""
+    header = io.BytesIO(data)
+    np.lib.format.read_magic(header)
+    _, _, layout = np.lib.format.read_array_header_1_0(header)
+    structure = np.frombuffer(data, layout, offset=header.tell())
+    return {name: structure[name][0] for name in layout.names or ()}

@@ -1,0 +1,208 @@
+"""Folders that the operating system shows: disks, and network mounts that look like them."""
+
+import errno
+import os
+import stat
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from shardkit.errors import Fault, OutputError, StorageError
+from shardkit.storage.base import MAX_FILE_BYTES, TEMPORARY, Attempt, Range, Store, T
+from shardkit.storage.window import in_threads
+
+_FAULTS = {
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), Fault.MISSING),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), Fault.FORBIDDEN),
+    **dict.fromkeys((errno.EISDIR, errno.ESPIPE), Fault.NOT_A_FILE),
+}
+_READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
+_BATCH = 96  # two batches are open at once, and macOS allows 256 files
+_FAR = 0.0005  # seconds; a call that takes longer has crossed a network or moved a disk head
+_THREADS_PER_SECOND = 8000  # enough to keep a core busy at any latency
+_MAX_THREADS = 128
+
+
+def _outcome(error: OSError) -> Fault | OSError:
+    return _FAULTS.get(error.errno or 0, error)
+
+
+def _contents(fd: int) -> bytes | Fault | OSError:
+    """Read an open file, and close it."""
+    try:
+        size = os.lseek(fd, 0, os.SEEK_END)
+        if size > MAX_FILE_BYTES:
+            return Fault.FILE_TOO_LARGE if stat.S_ISREG(os.fstat(fd).st_mode) else Fault.NOT_A_FILE
+        data = os.pread(fd, size, 0)
+        while len(data) < size and (more := os.pread(fd, size - len(data), len(data))):
+            data += more
+        return data
+    except OSError as error:
+        return Fault.NOT_A_FILE if error.errno == errno.EINVAL else _outcome(error)
+    finally:
+        os.close(fd)
+
+
+def _read_file(path: str) -> bytes | Fault | OSError:
+    try:
+        return _contents(os.open(path, _READ))
+    except OSError as error:
+        return _outcome(error)
+
+
+def _size(path: str) -> int | Fault | OSError:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        return _outcome(error)
+    return status.st_size if stat.S_ISREG(status.st_mode) else Fault.NOT_A_FILE
+
+
+def _read_ahead(paths: Sequence[str], first: int) -> Attempt[bytes]:
+    """Read in order, while the kernel already fetches the next batch. Four times as fast on a cold disk."""
+    advise = getattr(os, "posix_fadvise", None)
+    ahead: deque[tuple[int, int]] = deque()
+    try:
+        for start in range(first, len(paths), _BATCH):
+            earlier = len(ahead)
+            for position, path in enumerate(paths[start : start + _BATCH], start):
+                try:
+                    fd = os.open(path, _READ)
+                except OSError as error:
+                    yield position, _outcome(error)
+                    continue
+                ahead.append((position, fd))
+                try:
+                    if advise:
+                        advise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
+                except OSError:
+                    pass  # only a hint
+            for _ in range(earlier if start + _BATCH < len(paths) else len(ahead)):
+                position, fd = ahead.popleft()
+                yield position, _contents(fd)
+    finally:
+        for _, fd in ahead:
+            os.close(fd)
+
+
+def _sizes(paths: Sequence[str], first: int) -> Attempt[int]:
+    for position in range(first, len(paths)):
+        yield position, _size(paths[position])
+
+
+def _by_latency(
+    paths: Sequence[str],
+    call: Callable[[str], T | Fault | OSError],
+    nearby: Callable[[Sequence[str], int], Attempt[T]],
+) -> Attempt[T]:
+    """Time the first few calls. If each waits, make the rest in threads; else leave them to `nearby`."""
+    latency, done = 1.0, 0
+    while done < min(3, len(paths)) and latency > _FAR:
+        started, busy = time.perf_counter(), time.thread_time()
+        outcome = call(paths[done])
+        if not isinstance(outcome, Fault):  # a mount may know from memory that a file is absent
+            latency = min(latency, time.perf_counter() - started - (time.thread_time() - busy))
+        yield done, outcome
+        done += 1
+    if _FAR < latency < 1.0 and done < len(paths):
+        threads = min(int(latency * _THREADS_PER_SECOND), _MAX_THREADS)
+        yield from in_threads(call, paths, threads, first=done)
+    else:
+        yield from nearby(paths, done)
+
+
+class LocalStore(Store):
+    is_local = True
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(os.path.abspath(folder))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.url, name)
+
+    def _paths(self, names: Sequence[str]) -> list[str]:
+        prefix = self.url + "/"
+        return [name if name[:1] == "/" else prefix + name for name in names]
+
+    def _read(self, names: Sequence[str]) -> Attempt[bytes]:
+        return _by_latency(self._paths(names), _read_file, _read_ahead)
+
+    def _stat(self, names: Sequence[str]) -> Attempt[int]:
+        return _by_latency(self._paths(names), _size, _sizes)
+
+    def _ranges(self, ranges: Sequence[Range]) -> Attempt[bytes]:
+        for position, (name, start, stop) in enumerate(ranges):
+            try:
+                with open(self.path(name), "rb") as file:
+                    file.seek(start)
+                    yield position, file.read(stop - start)
+            except OSError as error:
+                yield position, _outcome(error)
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.path(name), "rb")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError.of(str(self), error) from None
+
+    @contextmanager
+    def create(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
+        target, temporary = Path(self.path(name)), Path(self.url, TEMPORARY, uuid.uuid4().hex)
+        with self._writing():
+            temporary.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(temporary, "xb", buffering=1 << 18) as file:
+                    yield file
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(temporary, target)
+            except BaseException:
+                temporary.unlink(missing_ok=True)
+                raise
+            if durable:
+                _sync_folder(target.parent)
+
+    def list(self, folder: str = "") -> list[str]:
+        try:
+            return os.listdir(self.path(folder))
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise StorageError(f"cannot list the folder {self.path(folder).rstrip('/')}: {error.strerror}") from None
+
+    def remove(self, names: Sequence[str]) -> None:
+        # Freeing a large file's cached pages takes a core's time.
+        with self._writing(), ThreadPoolExecutor(4) as pool:
+            deque(pool.map(lambda name: Path(self.path(name)).unlink(missing_ok=True), names), 0)
+
+    def prune(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path(folder))
+
+    def move(self, pairs: Sequence[tuple[str, str]]) -> None:
+        with self._writing():
+            for source, target in pairs:
+                with suppress(FileNotFoundError):
+                    os.replace(self.path(source), self.path(target))
+            for folder in {Path(self.path(target)).parent for _, target in pairs}:
+                _sync_folder(folder)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some mounts cannot
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

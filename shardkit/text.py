@@ -1,0 +1,65 @@
+"""Users' text made safe to store and to show: no secrets, no control codes."""
+
+import json
+import re
+
+IMAGE_EXTENSION = r"\.(?i:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|mpo)"
+SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
+
+_USER = re.compile(r"(?<=://)[^/]*@")
+_QUERY = re.compile(r"(https?://[^?]*)\?(.*)", re.I | re.S)
+_URL = re.compile(r"\w{1,16}://[^\s'\"<>]+")
+_NAMES_IMAGE = re.compile(IMAGE_EXTENSION + "$")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _is_public(parameter: str) -> bool:
+    name, _, value = parameter.rpartition("=")
+    # Every CDN has its own name for a signature, but none is short.
+    return not SECRET_NAME.search(name) and (len(value) < 16 or bool(_NAMES_IMAGE.search(value)))
+
+
+def redact(location: str) -> str:
+    """Return a path or URL without its user, password and signature."""
+    if "://" not in location:
+        return location
+    location = _USER.sub("", location)
+    if found := _QUERY.search(location):
+        kept = "&".join(filter(_is_public, found[2].split("&")))
+        return location[: found.end(1)] + (kept and "?" + kept)
+    return location
+
+
+def redact_within(message: str) -> str:
+    """Redact each URL in a longer text."""
+    return _URL.sub(lambda found: redact(found[0]), message)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, as JSON does."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def excerpt(text: str, width: int = 100) -> str:
+    """Quote a piece of a user's file in a message."""
+    text = redact_within(text)
+    return repr(text[:width]) + ("..." if len(text) > width else "")
+
+
+_encode_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def json_line(value: object) -> str:
+    """Return one line of JSON that keeps every script readable and is safe on a terminal."""
+    return printable(_encode_json(value))
+
+
+def human_size(size: float) -> str:
+    for unit, scale in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Write a dataset: plan, encode parts, gather them into shards, commit."""

@@ -1,0 +1,72 @@
+"""Rejected rows: their list, and what they have in common."""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from shardkit.arrays import Array
+from shardkit.errors import Fault, TooManyRejects
+from shardkit.text import counted, excerpt, redact, redact_within
+from shardkit.writing.spool import Spool
+
+_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class Reject:
+    manifest: str
+    line: int
+    row: int
+    path: str
+    reason: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.manifest}, line {self.line}: {excerpt(self.path, 200)}: {self.detail}"
+
+
+def listed(spool: Spool, rejects: Array, first_row: int = 0) -> Iterator[Reject]:
+    """Spell out (row, fault) pairs, in manifest order."""
+    rejects = rejects.take(np.argsort(rejects["row"]))
+    faults = map(Fault, map(int, rejects["fault"]))
+    for start in range(0, len(rejects), _BLOCK):
+        for selection in spool.select(rejects["row"][start : start + _BLOCK].astype(np.int64)):
+            name = spool.manifests[selection.source].name
+            columns = selection.rows.tolist(), selection.lines.tolist(), selection.columns()[0], faults
+            for row, line, path, fault in zip(*columns, strict=False):
+                shown = (redact_within if fault is Fault.BAD_ROW else redact)(path.decode())
+                yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
+
+
+def by_reason(rejects: Array) -> dict[str, int]:
+    return {Fault(code).reason: int(count) for code, count in enumerate(np.bincount(rejects["fault"])) if count}
+
+
+def _advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
+    if alike[0].reason not in (Fault.MISSING.reason, Fault.FORBIDDEN.reason):
+        return ""
+    root = next(manifest.root for manifest in spool.manifests if manifest.name == alike[0].manifest)
+    if alike[0].reason == Fault.FORBIDDEN.reason:
+        return f"Check your permissions or credentials for {root}, and that --root is right. "
+    folder = posixpath.dirname(os.path.commonprefix([reject.path.replace("\\", "/") for reject in alike]))
+    shared = f"They are all under {excerpt(folder)}. " if folder.strip("./") and not nothing_good else ""
+    return f"{shared}Paths start from {root}; if that is wrong, give --root. "
+
+
+def too_many(spool: Spool, rejects: Array, tolerated: int | None) -> TooManyRejects:
+    """Explain why the run stops. `tolerated` is None where not one good image was found."""
+    [(reason, count)] = Counter(by_reason(rejects)).most_common(1)
+    alike = list(islice(listed(spool, rejects[rejects["fault"] == Fault[reason.upper()]]), 10_000))
+    if tolerated is None:
+        verdict, fix = f"none of the {counted(len(rejects), 'row')} tried gave an image", ""
+    else:
+        verdict = f"{len(rejects):,} of {counted(len(spool), 'row')} are bad so far, and {tolerated:,} are tolerated"
+        fix = "Mend them, or allow more with --max-bad; the same command then resumes."
+    examples = "".join(f"  {reject}\n" for reject in alike[:3])
+    advice = _advice(spool, alike, tolerated is None) + fix
+    return TooManyRejects(f"{verdict}. For {count:,} of them the reason is the same:\n{examples}{advice}".rstrip())

@@ -1,0 +1,111 @@
+"""Drive the rounds: encode one while the one before is gathered."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain as concatenate
+
+import numpy as np
+
+from shardkit.arrays import Array
+from shardkit.writing.cutting import Assignment, Cutter, part_name
+from shardkit.writing.gather import REJECT, Finished, gather
+from shardkit.writing.job import KEY_END, Job, count_below, order_keys
+from shardkit.writing.parts import encode
+from shardkit.writing.plan import Plan
+from shardkit.writing.rejects import too_many
+from shardkit.writing.source import Source
+from shardkit.writing.spool import Spool
+from shardkit.writing.workers import Runner, Task
+
+
+def rejects_of(chain: list[Finished]) -> Array:
+    return np.concatenate([np.empty(0, REJECT), *(finished.rejects for finished in chain)])
+
+
+@dataclass
+class Rounds:
+    job: Job
+    plan: Plan
+    spool: Spool
+    sources: list[Source]
+    chain: list[Finished]  # grows until it covers the run
+    old_parts: set[str]
+    tolerated: int
+    advance: Callable[[int, int], None]  # is told the rows just done, and the rejects so far
+
+    def __post_init__(self) -> None:
+        self._start = self._cursor
+        self._rejects = [rejects_of(self.chain)]
+        self._rejected = len(self._rejects[0])
+        self._early: dict[int, Finished] = {}  # finished before their turn, by first shard
+        self._swept = 0  # rounds whose files are removed
+
+    @property
+    def _cursor(self) -> int:
+        """Every row with a key below this is in a finished shard or a finished list of rejects."""
+        return self.chain[-1].end if self.chain else 0
+
+    @property
+    def _next_shard(self) -> int:
+        return self.chain[-1].first_shard + len(self.chain[-1].shards) if self.chain else 0
+
+    def _encodes(self, round: int) -> Iterator[Task]:
+        tasks = self.plan.tasks(round, len(self.spool), self.job.layout)
+        for number, selection in enumerate(selection for rows in tasks for selection in self.spool.select(rows)):
+            name = part_name(round, number)
+            source = self.sources[selection.source]
+            yield number, encode, (self.job, source, selection, self.job.work(name), name in self.old_parts)
+
+    def _tally(self, receipt: Array) -> None:
+        if self._start:
+            receipt = receipt[count_below(order_keys(receipt["row"], self.job.layout), self._start) :]
+        if (bad := receipt["fault"] > 0).any():
+            self._rejects.append(receipt[bad][["row", "fault"]].astype(REJECT))
+            self._rejected += len(self._rejects[-1])
+        self.advance(len(receipt), self._rejected)
+        self._enforce_limit()
+
+    def _enforce_limit(self) -> None:
+        if self._rejected > self.tolerated:
+            raise too_many(self.spool, np.concatenate(self._rejects), self.tolerated)
+
+    def _record(self, finished: Finished) -> None:
+        self._early[finished.first_shard] = finished
+        while self._next_shard in self._early:
+            self.chain.append(self._early.pop(self._next_shard))
+        spent = [
+            round
+            for round in range(self._swept, len(self.plan.edges) - 1)
+            if self.plan.edges[round + 1] <= self._cursor
+        ]
+        if spent:
+            prefixes = tuple(f"round{round}-" for round in spent)
+            names = [name for name in self.job.out.list(self.job.work("")) if name.startswith(prefixes)]
+            self.job.out.remove([self.job.work(name) for name in names if name.endswith((".part", ".order"))])
+            self._swept = spent[-1] + 1
+
+    def _phase(self, run: Runner, assignments: list[Assignment], encodes: Iterator[Task]) -> dict[int, Array]:
+        """Run tasks to their end, the long ones first. Return the receipts by part number."""
+        receipts = {}
+        gathers = [(None, gather, (self.job, assignment)) for assignment in assignments]
+        with closing(run(concatenate(gathers, encodes))) as results:
+            for number, result in results:
+                if number is None:
+                    self._record(result)
+                else:
+                    receipts[number] = result
+                    self._tally(result)
+        return receipts
+
+    def run(self, run: Runner) -> None:
+        self._enforce_limit()
+        if self._cursor == KEY_END:
+            return
+        cutter, ready = Cutter(self.job, self._next_shard), list[Assignment]()
+        for round, (low, high) in enumerate(zip(self.plan.edges, self.plan.edges[1:], strict=False)):
+            if high > self._start:
+                ready = list(
+                    cutter.feed(round, self._phase(run, ready, self._encodes(round)), max(low, self._start), high)
+                )
+        self._phase(run, [*ready, cutter.finish()], iter(()))
