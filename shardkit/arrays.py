@@ -1,12 +1,14 @@
 """Array helpers that the writer and the reader share."""
 
 import hashlib
-from typing import Any
+from collections.abc import Iterable, Sequence, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 
 def spans(buffer: bytes, starts: Array, stops: Array) -> list[bytes]:
@@ -23,10 +25,18 @@ def cache_sized(count: int, size: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def bounds(lengths: Array) -> Array:
+def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:
+    return list(map(items.__getitem__, positions))
+
+
+def lengths(items: Sequence[Sized]) -> Array:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def bounds(sizes: Array) -> Array:
     """Return where each of several adjacent pieces starts, followed by where the last one ends."""
-    edges = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=edges[1:])
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=edges[1:])
     return edges
 
 

@@ -1,22 +1,21 @@
-"""Shard formats: how one sample becomes the bytes of one record."""
+"""Shard formats: how samples become records."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardkit.arrays import Array
 from shardkit.formats import tar, tfrecord
-from shardkit.images.common import Stored
-
-# (row, path, label, class id or None, image) -> (record, where the image starts in it)
-Framer = Callable[[int, bytes, bytes, int | None, Stored], tuple[bytes, int]]
+from shardkit.formats.common import Samples
 
 
 class Format(NamedTuple):
     suffix: str
     footer: bytes
-    framer: Callable[[str], Framer]  # takes the split's image extension
+    # (samples, the split's image extension) -> (records, where the image starts in each)
+    frame: Callable[[Samples, str], tuple[list[bytes], Array]]
 
 
 FORMATS = {
-    "tfrecord": Format(".tfrecord", b"", lambda extension: tfrecord.frame),
-    "webdataset": Format(".tar", tar.FOOTER, tar.framer),
+    "tfrecord": Format(".tfrecord", b"", tfrecord.frame),
+    "webdataset": Format(".tar", tar.FOOTER, tar.frame),
 }

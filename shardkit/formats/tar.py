@@ -1,12 +1,15 @@
 """Frame a sample as two USTAR members, from cached header templates."""
 
 import io
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from operator import itemgetter
 
 import numpy as np
 
-from shardkit.images.common import RAW, Stored
+from shardkit.arrays import Array, lengths
+from shardkit.formats.common import Memo, Samples, joined
+from shardkit.images.common import RAW, Shape
 
 FOOTER = bytes(1024)
 _KEY_DIGITS = 10
@@ -14,7 +17,6 @@ _AFTER_CHECKSUM = (b"0" + bytes(100) + b"ustar\x0000").ljust(512 - 156, b"\0")
 _ZEROS = [bytes(size) for size in range(512)]
 
 
-@lru_cache(maxsize=1 << 14)
 def _template(extension: bytes, size: int) -> tuple[bytes, int]:
     """Return the fields between the key and the checksum, and the checksum of a header with no key."""
     name = (b"." + extension).ljust(100 - _KEY_DIGITS, b"\0")
@@ -22,45 +24,40 @@ def _template(extension: bytes, size: int) -> tuple[bytes, int]:
     return fields, sum(fields + b" " * 8 + _AFTER_CHECKSUM)
 
 
-@lru_cache(maxsize=1 << 12)
+@cache
+def _template_by_size(extension: str) -> Memo[int, tuple[bytes, int]]:
+    return Memo(partial(_template, extension.encode()))
+
+
+@Memo
 def _tail(checksum: int) -> bytes:
     return b"%06o\0 " % checksum + _AFTER_CHECKSUM
 
 
-@lru_cache(maxsize=1 << 12)
-def _npy_header(*shape: int) -> bytes:
+@Memo
+def _npy_header(shape: Shape) -> bytes:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape[1:]})
     return header.getvalue()
 
 
-def framer(extension: str) -> Callable[[int, bytes, bytes, int | None, Stored], tuple[bytes, int]]:
-    image_extension = extension.encode()
+def _member(keys: list[bytes], key_sums: Array, extension: str, contents: Sequence[bytes]) -> list[Iterable[bytes]]:
+    sizes = lengths(contents)
+    templates = _template_by_size(extension).of(sizes.tolist())
+    checksums = key_sums + np.fromiter(map(itemgetter(1), templates), np.int64)
+    padding = map(_ZEROS.__getitem__, (-sizes & 511).tolist())
+    return [keys, map(itemgetter(0), templates), _tail.of(checksums.tolist()), contents, padding]
 
-    def frame(row: int, path: bytes, label: bytes, class_id: int | None, image: Stored) -> tuple[bytes, int]:
-        data = image[0]
-        if image[1] == RAW:
-            data = _npy_header(*image[2:]) + data
-        if class_id is not None:
-            label = b"%d" % class_id
-        key = b"%010d" % row
-        key_sum = sum(key)
-        image_head, image_sum = _template(image_extension, len(data))
-        label_head, label_sum = _template(b"txt" if class_id is None else b"cls", len(label))
-        record = b"".join(
-            (
-                key,
-                image_head,
-                _tail(key_sum + image_sum),
-                data,
-                _ZEROS[-len(data) & 511],
-                key,
-                label_head,
-                _tail(key_sum + label_sum),
-                label,
-                _ZEROS[-len(label) & 511],
-            )
-        )
-        return record, 512 + len(data) - len(image[0])
 
-    return frame
+def frame(samples: Samples, image_extension: str) -> tuple[list[bytes], Array]:
+    digits = samples.rows[:, None] // 10 ** np.arange(_KEY_DIGITS)[::-1] % 10 + ord("0")
+    keys, key_sums = digits.astype(np.uint8).view(f"V{_KEY_DIGITS}").ravel().tolist(), digits.sum(axis=1)
+    images = samples.images
+    if samples.shapes[0][0] == RAW:
+        images = list(joined(_npy_header.of(samples.shapes), images))
+    if samples.class_ids is None:
+        label = _member(keys, key_sums, "txt", samples.labels)
+    else:
+        label = _member(keys, key_sums, "cls", [b"%d" % class_id for class_id in samples.class_ids])
+    records = joined(*_member(keys, key_sums, image_extension, images), *label)
+    return list(records), 512 + lengths(images) - lengths(samples.images)

@@ -3,15 +3,18 @@
 Protobuf objects would cost more than checking the image does.
 """
 
-import struct
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from operator import itemgetter
 
+import numpy as np
+from google_crc32c import extend as extend_crc
 from google_crc32c import value as crc32c
 
-from shardkit.images.common import FORMAT_NAMES, Stored
+from shardkit.arrays import Array, lengths
+from shardkit.formats.common import Memo, Samples, joined
+from shardkit.images.common import FORMAT_NAMES, Shape
 
-_uint32 = struct.Struct("<I").pack
-_cached = lru_cache(maxsize=1 << 14)
 
 
 def _varint(number: int) -> bytes:
@@ -33,55 +36,58 @@ def _entry(key: bytes, kind: int, head: bytes, rest: int = 0) -> bytes:
     return _field(1, _field(1, key) + _field(2, feature, rest), rest)
 
 
-@_cached
-def _bytes_prefix(key: bytes, size: int) -> bytes:
-    return _entry(key, 1, b"", size)
+@cache
+def _prefix_by_size(key: bytes) -> Memo[int, bytes]:
+    return Memo(partial(_entry, key, 1, b""))
 
 
-@_cached
+def _prefixes(key: bytes, values: Sequence[bytes]) -> list[bytes]:
+    return _prefix_by_size(key).of(map(len, values))
+
+
 def _integer(key: bytes, value: int) -> bytes:
     return _entry(key, 3, _varint(value))
 
 
-@_cached
-def _description(form: int, height: int, width: int, channels: int) -> bytes:
-    return (
-        _entry(b"image/format", 1, FORMAT_NAMES[form].encode())
-        + _integer(b"image/height", height)
-        + _integer(b"image/width", width)
-        + _integer(b"image/channels", channels)
-    )
+@Memo
+def _class_label(class_id: int) -> bytes:
+    return _integer(b"image/class/label", class_id)
 
 
-def _masked_crc(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return _uint32(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+@Memo
+def _description(shape: Shape) -> bytes:
+    form, *sides = shape
+    keys = b"image/height", b"image/width", b"image/channels"
+    return _entry(b"image/format", 1, FORMAT_NAMES[form].encode()) + b"".join(map(_integer, keys, sides))
 
 
-@_cached
-def _envelope(size: int) -> tuple[bytes, bytes]:
-    """Return the record header and the start of the Example around `size` bytes of features."""
+def _masked(crcs: Iterable[int]) -> list[bytes]:
+    values = np.fromiter(crcs, np.uint32)
+    masked: list[bytes] = ((values >> 15 | values << 17) + np.uint32(0xA282EAD8)).astype("<u4").view("V4").tolist()
+    return masked
+
+
+@Memo
+def _envelope(size: int) -> tuple[bytes, int]:
+    """Return what precedes `size` bytes of features: the record's header and the start of the Example.
+
+    Also return the CRC of the payload so far.
+    """
     example = _field(1, b"", size)
-    length = struct.pack("<Q", len(example) + size)
-    return length + _masked_crc(length), example
+    length = (len(example) + size).to_bytes(8, "little")
+    return length + _masked([crc32c(length)])[0] + example, crc32c(example)
 
 
-def frame(row: int, path: bytes, label: bytes, class_id: int | None, image: Stored) -> tuple[bytes, int]:
-    data, form, height, width, channels = image
-    if class_id is None:
-        target = _bytes_prefix(b"image/text", len(label))
+def frame(samples: Samples, image_extension: str) -> tuple[list[bytes], Array]:
+    columns = [_description.of(samples.shapes), _prefixes(b"image/filename", samples.paths), samples.paths]
+    if samples.class_ids is None:
+        columns.append(_prefixes(b"image/text", samples.labels))
     else:
-        target = _integer(b"image/class/label", class_id) + _bytes_prefix(b"image/class/text", len(label))
-    features = b"".join(
-        (
-            _description(form, height, width, channels),
-            _bytes_prefix(b"image/filename", len(path)),
-            path,
-            target,
-            label,
-            _bytes_prefix(b"image/encoded", len(data)),
-        )
-    )
-    header, example = _envelope(len(features) + len(data))
-    payload = b"".join((example, features, data))
-    return b"".join((header, payload, _masked_crc(payload))), 12 + len(payload) - len(data)
+        columns.append(_class_label.of(samples.class_ids))
+        columns.append(_prefixes(b"image/class/text", samples.labels))
+    features = list(joined(*columns, samples.labels, _prefixes(b"image/encoded", samples.images)))
+    sizes = lengths(features)
+    envelopes = _envelope.of((sizes + lengths(samples.images)).tolist())
+    heads = list(map(itemgetter(0), envelopes))
+    crcs = map(extend_crc, map(extend_crc, map(itemgetter(1), envelopes), features), samples.images)
+    return list(joined(heads, features, samples.images, _masked(crcs))), lengths(heads) + sizes

@@ -8,8 +8,10 @@ JPEG, PNG, RAW = range(3)
 FORMAT_NAMES = ("jpeg", "png", "raw")
 MAX_PIXELS = 200_000_000
 
-# An image as it is stored: bytes, format, height, width, channels. A plain tuple, as one is made per row.
-Stored = tuple[bytes, int, int, int, int]
+Shape = tuple[int, int, int, int]  # format, height, width, channels
+Stored = tuple[bytes, Shape]
+# What a check finds. The shape is None unless the image is plain: one that every decoder shows alike, as it is.
+Checked = Shape | None
 
 _ORIENTATION = 0x0112
 

@@ -36,7 +36,8 @@ def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Ar
 
 def scaled_width(height: Array | int, width: Array | int, target_height: int) -> Array:
     """Return the width that keeps the aspect ratio at another height."""
-    return np.maximum(1, (2 * np.asarray(width, np.int64) * target_height + height) // (2 * np.asarray(height)))
+    widths: Array = (2 * np.asarray(width, np.int64) * target_height + height) // (2 * np.asarray(height, np.int64))
+    return widths.clip(min=1)
 
 
 def resize_into(pixels: Array, target: Array) -> None:
@@ -56,10 +57,10 @@ def resize_into(pixels: Array, target: Array) -> None:
 def encode(pixels: Array, form: int) -> Stored:
     height, width, channels = pixels.shape
     if form == RAW:
-        return pixels.tobytes(), RAW, height, width, channels
+        return pixels.tobytes(), (RAW, height, width, channels)
     if form == JPEG and max(height, width) <= _JPEG_MAX_SIDE:
         space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444")
         data = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 95, space, sampling, False)
-        return data, JPEG, height, width, channels
+        return data, (JPEG, height, width, channels)
     _, packed = cv2.imencode(".png", pixels if channels == 1 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
-    return packed.tobytes(), PNG, height, width, channels
+    return packed.tobytes(), (PNG, height, width, channels)

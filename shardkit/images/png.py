@@ -2,10 +2,9 @@
 
 import struct
 import zlib
-from typing import NamedTuple
 
 from shardkit.errors import BadImage, Fault
-from shardkit.images.common import check_pixels, is_upright
+from shardkit.images.common import PNG, Checked, check_pixels, is_upright
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK = struct.Struct(">I4s")
@@ -14,16 +13,10 @@ _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
 
 
-class Header(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    plain: bool  # every decoder shows it alike, as it is
-
-
 def _chunks(data: bytes) -> tuple[list[bytes], bool]:
     """Return the compressed pixels, and whether no other chunk changes what they show."""
-    at, pixels, plain, previous = len(SIGNATURE), [], True, b""
+    pixels: list[bytes] = []
+    at, plain, previous = len(SIGNATURE), True, b""
     while at + 12 <= len(data):
         size, kind = _CHUNK.unpack_from(data, at)
         end = at + 8 + size
@@ -45,8 +38,8 @@ def _chunks(data: bytes) -> tuple[list[bytes], bool]:
     raise BadImage(Fault.TRUNCATED)
 
 
-def check(data: bytes) -> Header:
-    """Return the header of a sound PNG, or raise `BadImage`.
+def check(data: bytes) -> Checked:
+    """Raise `BadImage` unless a PNG is sound.
 
     Undoing the row filters cannot fail, so inflating all rows and seeing their filter types is a full check.
     """
@@ -72,4 +65,4 @@ def check(data: bytes) -> Header:
         exact = not inflater.decompress(rest, 1) and inflater.eof
     except zlib.error:
         raise BadImage(Fault.DAMAGED) from None
-    return Header(height, width, channels, plain and exact and bits == 8 and colour in (0, 2))
+    return (PNG, height, width, channels) if plain and exact and bits == 8 and colour in (0, 2) else None

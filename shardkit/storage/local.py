@@ -1,16 +1,19 @@
 """Folders that the operating system shows: disks, and network mounts that look like them."""
 
 import errno
+import io
 import os
+import resource
 import stat
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import repeat
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from shardkit.errors import Fault, OutputError, StorageError
 from shardkit.storage.base import MAX_FILE_BYTES, TEMPORARY, Attempt, Range, Store, T
@@ -23,6 +26,8 @@ _FAULTS = {
 }
 _READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
 _BATCH = 96  # two batches are open at once, and macOS allows 256 files
+_BATCH_BYTES = 2_000_000
+_FLUSH_BYTES = 8_000_000
 _FAR = 0.0005  # seconds; a call that takes longer has crossed a network or moved a disk head
 _THREADS_PER_SECOND = 8000  # enough to keep a core busy at any latency
 _MAX_THREADS = 128
@@ -32,27 +37,33 @@ def _outcome(error: OSError) -> Fault | OSError:
     return _FAULTS.get(error.errno or 0, error)
 
 
+def _pread(fd: int, start: int, size: int) -> bytes:
+    data = os.pread(fd, size, start)
+    while len(data) < size and (more := os.pread(fd, size - len(data), start + len(data))):
+        data += more
+    return data
+
+
 def _contents(fd: int) -> bytes | Fault | OSError:
-    """Read an open file, and close it."""
+    """Read an open file."""
     try:
         size = os.lseek(fd, 0, os.SEEK_END)
         if size > MAX_FILE_BYTES:
             return Fault.FILE_TOO_LARGE if stat.S_ISREG(os.fstat(fd).st_mode) else Fault.NOT_A_FILE
-        data = os.pread(fd, size, 0)
-        while len(data) < size and (more := os.pread(fd, size - len(data), len(data))):
-            data += more
-        return data
+        return _pread(fd, 0, size)
     except OSError as error:
         return Fault.NOT_A_FILE if error.errno == errno.EINVAL else _outcome(error)
-    finally:
-        os.close(fd)
 
 
 def _read_file(path: str) -> bytes | Fault | OSError:
     try:
-        return _contents(os.open(path, _READ))
+        fd = os.open(path, _READ)
     except OSError as error:
         return _outcome(error)
+    try:
+        return _contents(fd)
+    finally:
+        os.close(fd)
 
 
 def _size(path: str) -> int | Fault | OSError:
@@ -63,31 +74,66 @@ def _size(path: str) -> int | Fault | OSError:
     return status.st_size if stat.S_ISREG(status.st_mode) else Fault.NOT_A_FILE
 
 
+def _each(function: Callable[..., T], *columns: Iterable[Any]) -> list[T | Fault | OSError]:
+    """As `map`, whose loop runs in C, with a failed call's outcome in its place."""
+    results: list[T | Fault | OSError] = []
+    calls = map(function, *columns)
+    while True:
+        try:
+            results.extend(calls)
+            return results
+        except OSError as error:
+            results.append(_outcome(error))
+
+
+def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[dict[int, int], list[tuple[int, Any]]]:
+    """Return descriptors by position, and the outcomes of the files that did not open."""
+    opened = dict(enumerate(_each(os.open, paths, repeat(_READ)), first))
+    failed = [(position, fd) for position, fd in opened.items() if type(fd) is not int]
+    for position, _ in failed:
+        del opened[position]
+    if advise and hasattr(os, "posix_fadvise"):
+        _each(os.posix_fadvise, opened.values(), repeat(0), repeat(0), repeat(os.POSIX_FADV_WILLNEED))
+    return cast(dict[int, int], opened), failed
+
+
+def _read_batch(opened: dict[int, int]) -> Iterator[tuple[int, bytes | Fault | OSError]]:
+    """Read small files all at once, and anything else one by one."""
+    with suppress(OSError):
+        sizes = list(map(os.lseek, opened.values(), repeat(0), repeat(os.SEEK_END)))
+        if sum(sizes) <= _BATCH_BYTES:
+            contents = list(map(os.pread, opened.values(), sizes, repeat(0)))
+            if list(map(len, contents)) == sizes:
+                return zip(opened, contents, strict=True)
+    return zip(opened, map(_contents, opened.values()), strict=True)
+
+
+def _close_batch(opened: dict[int, int]) -> None:
+    fds = list(opened.values())
+    if fds and max(fds) - min(fds) == len(fds) - 1:
+        os.closerange(min(fds), max(fds) + 1)
+    else:
+        _each(os.close, fds)
+
+
 def _read_ahead(paths: Sequence[str], first: int) -> Attempt[bytes]:
     """Read in order, while the kernel already fetches the next batch. Four times as fast on a cold disk."""
-    advise = getattr(os, "posix_fadvise", None)
-    ahead: deque[tuple[int, int]] = deque()
+    batches: deque[dict[int, int]] = deque()
+    blocks_before = -1
     try:
         for start in range(first, len(paths), _BATCH):
-            earlier = len(ahead)
-            for position, path in enumerate(paths[start : start + _BATCH], start):
-                try:
-                    fd = os.open(path, _READ)
-                except OSError as error:
-                    yield position, _outcome(error)
-                    continue
-                ahead.append((position, fd))
-                try:
-                    if advise:
-                        advise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
-                except OSError:
-                    pass  # only a hint
-            for _ in range(earlier if start + _BATCH < len(paths) else len(ahead)):
-                position, fd = ahead.popleft()
-                yield position, _contents(fd)
+            # Files that are all in memory need no hint.
+            blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+            opened, failed = _open_batch(paths[start : start + _BATCH], start, blocks != blocks_before)
+            batches.append(opened)
+            blocks_before = blocks
+            yield from failed
+            while len(batches) > (start + _BATCH < len(paths)):
+                yield from _read_batch(batches[0])
+                _close_batch(batches.popleft())
     finally:
-        for _, fd in ahead:
-            os.close(fd)
+        for opened in batches:
+            _close_batch(opened)
 
 
 def _sizes(paths: Sequence[str], first: int) -> Attempt[int]:
@@ -116,6 +162,23 @@ def _by_latency(
         yield from nearby(paths, done)
 
 
+class _Streamed(io.FileIO):
+    """A file that starts for the disk while it is written, so that the closing sync is short.
+
+    The pages that have arrived are freed, which leaves the page cache to the images.
+    """
+
+    _unflushed = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._unflushed += count
+        if self._unflushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            self._unflushed = 0
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
 class LocalStore(Store):
     is_local = True
 
@@ -138,9 +201,11 @@ class LocalStore(Store):
     def _ranges(self, ranges: Sequence[Range]) -> Attempt[bytes]:
         for position, (name, start, stop) in enumerate(ranges):
             try:
-                with open(self.path(name), "rb") as file:
-                    file.seek(start)
-                    yield position, file.read(stop - start)
+                fd = os.open(f"{self.url}/{name}", _READ)
+                try:
+                    yield position, _pread(fd, start, stop - start)
+                finally:
+                    os.close(fd)
             except OSError as error:
                 yield position, _outcome(error)
 
@@ -160,7 +225,7 @@ class LocalStore(Store):
         with self._writing():
             temporary.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with open(temporary, "xb", buffering=1 << 18) as file:
+                with io.BufferedWriter((_Streamed if durable else io.FileIO)(temporary, "xb"), 1 << 16) as file:
                     yield file
                     if durable:
                         file.flush()

@@ -24,6 +24,7 @@ from shardkit.writing.output import refuse_occupied
 from shardkit.writing.report import Report
 from shardkit.writing.run import Settings, Writer
 from shardkit.writing.spool import Spool
+from shardkit.writing.workers import Pool
 
 
 def write(
@@ -67,14 +68,13 @@ def write(
         encoding=check_encoding(encoding),
         overwrite=overwrite,
         max_bad=max_bad,
-        workers=None if workers is None else whole("--workers", workers, 1),
-        cluster=cluster,
         quiet=quiet,
     )
+    pool = Pool(None if workers is None else whole("--workers", workers, 1), cluster)
     sources = manifests_at(manifests, root=root, encoding=settings.encoding, labels=labels, options=storage_options)
     folder = connect(out, storage_options)
     if not overwrite:
         refuse_occupied(folder)
-    with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
-        spool.fill(sources, quiet)
-        return Writer(held, spool, settings, started).write()
+    with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool, pool:
+        spool.fill(sources, quiet, when_large=pool.start)
+        return Writer(held, spool, settings, pool, started).write()

@@ -83,7 +83,7 @@ def _copy(job: Job, round: int, order: Array, shard: Checksummed) -> Columns:
         shard.write(b"".join(records))
     path_starts = stops + FACTS.itemsize
     label_starts, label_stops = path_starts + facts["path_length"], starts + order["entry"]
-    return {name: facts[name] for name in FACTS.names or ()} | {
+    return {name: table[name] for table in (facts, facts["shape"]) for name in table.dtype.names or ()} | {
         "offset": offsets,
         "row": order["row"].astype(np.int64) + job.first_row,
         "length": order["record"],

@@ -46,7 +46,7 @@ class Job:
     image_extension: str
     first_row: int
     labels: str
-    classes: tuple[str, ...] | None
+    classes: dict[str, int] | None
     staged: bool  # shards wait in the work folder for a swap
 
     @property

@@ -6,15 +6,18 @@ range from each run.
 """
 
 import struct
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Collection, Iterator
+from operator import itemgetter
+from typing import IO, cast
 
 import google_crc32c
 import numpy as np
 
-from shardkit.arrays import Array, bounds, cache_sized
+from shardkit.arrays import Array, bounds, cache_sized, lengths, pick
 from shardkit.errors import Fault
 from shardkit.formats import FORMATS
+from shardkit.formats.common import Memo, Samples, joined
+from shardkit.images.common import Shape, Stored
 from shardkit.storage import Store
 from shardkit.text import redact
 from shardkit.writing.job import Job, order_keys
@@ -23,11 +26,10 @@ from shardkit.writing.spool import Selection
 
 # A receipt has one of these per row, in key order. A reject has a fault and no entry.
 RECEIPT = np.dtype([("offset", "<u8"), ("row", "<u4"), ("record", "<u4"), ("entry", "<u4"), ("fault", "u1")])
-FACTS = np.dtype(
-    [(name, "<u4") for name in ("crc32c", "image_offset", "image_length", "height", "width", "path_length")]
-    + [("format", "u1"), ("channels", "u1")]
-)
-_pack_facts = struct.Struct("<6I2B").pack
+_SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
+_NUMBERS = [(name, "<u4") for name in ("crc32c", "image_offset", "image_length", "path_length")]
+FACTS = np.dtype([*_NUMBERS, ("shape", _SHAPE)])
+_BATCH_BYTES = 600_000
 _RUN_BYTES = 32_000_000
 _CHECK_BYTES = 16_000_000
 
@@ -45,55 +47,77 @@ class Checksummed:
         self.crc32c = google_crc32c.extend(self.crc32c, data)
 
 
-def _runs(job: Job, source: Source, selection: Selection, receipt: Array) -> Iterator[dict[int, bytes]]:
-    """Yield entries by position, as many at a time as memory allows. Faults and sizes go into `receipt`."""
-    paths, labels = selection.columns()
-    shown = [redact(path.decode()).encode() for path in paths] if b"://" in selection.text else paths
-    rows = (selection.rows + job.first_row).tolist()
-    fit = np.flatnonzero(selection.faults == 0).tolist()
-    class_ids: list[int | None] = [None] * len(rows)
-    if job.labels == "class":
-        number = {name.encode(): id for id, name in enumerate(job.classes)}.get if job.classes else int
-        for at in fit:
-            class_ids[at] = number(labels[at])
-    frame, crc32c = FORMATS[job.layout.format].framer(job.image_extension), google_crc32c.value
-    entries, held, sizes = {}, 0, [0] * len(rows)
-    for position, image in source.images([paths[at] for at in fit], job.recipe):
-        at = fit[position]
-        if isinstance(image, Fault):
-            receipt["fault"][at] = image
+def _batches(images: Iterator[tuple[int, Stored | Fault]], faults: dict[int, Fault]) -> Iterator[dict[int, Stored]]:
+    """Group good images while they are still in the CPU's cache. Bad ones go into `faults`."""
+    batch, held = {}, 0
+    for at, image in images:
+        if type(image) is not tuple:
+            faults[at] = cast(Fault, image)
             continue
-        path, label = shown[at], labels[at]
-        data, form, height, width, channels = image
-        record, start = frame(rows[at], path, label, class_ids[at], image)
-        facts = _pack_facts(crc32c(record), start, len(data), height, width, len(path), form, channels)
-        entries[at] = b"".join((record, facts, path, label))
-        sizes[at] = size = len(record)
-        held += size
-        if held > _RUN_BYTES:
-            yield entries
-            entries, held = {}, 0
-    receipt["record"] = sizes
-    yield entries
+        batch[at] = image
+        held += len(image[0])
+        if held > _BATCH_BYTES:
+            yield batch
+            batch, held = {}, 0
+    if batch:
+        yield batch
+
+
+def _class_ids(job: Job, labels: list[bytes]) -> list[int] | None:
+    if job.labels != "class":
+        return None
+    return [int(label) if job.classes is None else job.classes[label.decode()] for label in labels]
+
+
+@Memo
+def _packed_shape(shape: Shape) -> bytes:
+    return struct.pack("<BIIB", *shape)
+
+
+def _entries(job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Stored]) -> tuple[list[bytes], Array]:
+    """Return the entries of some samples, and the sizes of the records in them."""
+    files, shapes = list(map(itemgetter(0), images)), list(map(itemgetter(1), images))
+    samples = Samples(rows + job.first_row, paths, labels, _class_ids(job, labels), files, shapes)
+    records, starts = FORMATS[job.layout.format].frame(samples, job.image_extension)
+    facts = np.empty(len(records), FACTS)
+    facts["crc32c"] = np.fromiter(map(google_crc32c.value, records), np.uint32)
+    facts["image_offset"], facts["image_length"], facts["path_length"] = starts, lengths(files), lengths(paths)
+    facts["shape"] = np.frombuffer(b"".join(_packed_shape.of(shapes)), _SHAPE)
+    return list(joined(records, facts.view(f"V{FACTS.itemsize}").tolist(), paths, labels)), lengths(records)
+
+
+def _write_run(part: Checksummed, entries: dict[int, bytes], keys: Array, receipt: Array) -> None:
+    positions = np.fromiter(entries, np.int64, len(entries))
+    positions = positions[np.argsort(keys[positions])]
+    offsets = part.size + bounds(receipt["entry"][positions])
+    receipt["offset"][positions] = offsets[:-1]
+    for piece in cache_sized(len(positions), int(offsets[-1]) - part.size):
+        part.write(b"".join(map(entries.pop, positions[piece].tolist())))
 
 
 def _make(job: Job, source: Source, selection: Selection, name: str) -> Array:
     receipt = np.zeros(len(selection.rows), RECEIPT)
     receipt["row"], receipt["fault"] = selection.rows, selection.faults
-    order = np.argsort(order_keys(selection.rows, job.layout))
+    keys, fit = order_keys(selection.rows, job.layout), np.flatnonzero(selection.faults == 0)
+    paths, labels = selection.columns()
+    if len(fit) < len(paths):
+        paths, labels = pick(paths, fit), pick(labels, fit)
+    shown = [redact(path.decode()).encode() for path in paths] if b"://" in selection.text else paths
+    faults: dict[int, Fault] = {}
+    entries: dict[int, bytes] = {}
     # Parts are not synced: most never reach the disk, and one that a power cut spoils fails its CRC.
     with job.out.create(name, durable=False) as file:
         part = Checksummed(file)
-        for entries in _runs(job, source, selection, receipt):
-            present = np.zeros(len(order), bool)
-            present[list(entries)] = True
-            positions = order[present[order]]
-            run = [entries.pop(at) for at in positions.tolist()]
-            lengths = np.fromiter(map(len, run), np.int64, len(run))
-            receipt["entry"][positions], receipt["offset"][positions] = lengths, part.size + bounds(lengths)[:-1]
-            for piece in cache_sized(len(run), int(lengths.sum())):
-                part.write(b"".join(run[piece]))
-        receipt = receipt.take(order)
+        for batch in _batches(source.images(paths, job.recipe), faults):
+            at = fit[list(batch)]
+            made, receipt["record"][at] = _entries(job, selection.rows[at], pick(shown, batch), pick(labels, batch), batch.values())
+            receipt["entry"][at] = lengths(made)
+            entries.update(zip(at.tolist(), made, strict=True))
+            if receipt["entry"].sum() - part.size > _RUN_BYTES:
+                _write_run(part, entries, keys, receipt)
+        _write_run(part, entries, keys, receipt)
+        receipt["fault"][fit[list(faults)]] = list(faults.values())
+        receipt = receipt.take(np.argsort(keys))
         part.write(receipt.tobytes())
         file.write(part.crc32c.to_bytes(4, "little"))
     return receipt

@@ -20,6 +20,7 @@ ROUND_ROWS = 2_000_000
 TASK_BYTES = 12_000_000
 TASK_ROWS = 4096
 _MIN_TASKS = 32  # so that a small run still spreads over the cores
+_WORTH_A_LAST_ROUND = 200_000_000
 _SCAN_ROWS = 1 << 17
 _EXTENSIONS = ("jpg", "png", "npy")
 
@@ -32,16 +33,11 @@ class Trial:
     faults: dict[int, Fault] = field(default_factory=dict)  # by row
     sizes: list[int] = field(default_factory=list)  # the bytes stored for each good row
     formats: Counter[int] = field(default_factory=Counter)
-    moments: list[float] = field(default_factory=list)  # this process's CPU time after each image
+    seconds_per_row: float = 0
 
     @property
     def mean_size(self) -> int:
         return sum(self.sizes) // len(self.sizes)
-
-    @property
-    def seconds_per_row(self) -> float:
-        """The median gap between images, which leaves out imports and first connections."""
-        return float(np.median(np.diff(self.moments))) if len(self.moments) > 2 else 0.0
 
 
 def _spread(start: int, stop: int, count: int) -> Array:
@@ -53,7 +49,7 @@ def _spread(start: int, stop: int, count: int) -> Array:
 
 def try_rows(spool: Spool, recipe: Recipe) -> Trial:
     """Read a few images of each manifest; more if none is good. The good ones become its witnesses."""
-    trial = Trial([])
+    trial, started = Trial([]), time.process_time()
     for manifest, start, stop in zip(spool.manifests, spool.starts, spool.starts[1:], strict=False):
         witnesses: list[str] = []
         for count in min(max((stop - start) // 400, 4), 64), 64, 1024:
@@ -64,16 +60,16 @@ def try_rows(spool: Spool, recipe: Recipe) -> Trial:
                     trial.faults[int(selection.rows[at])] = Fault(selection.faults[at])
                 for position, image in Source(manifest.root).images([paths[at] for at in fit], recipe):
                     row = fit[position]
-                    trial.moments.append(time.process_time())
                     if isinstance(image, Fault):
                         trial.faults[int(selection.rows[row])] = image
                     else:
                         witnesses += file_names([paths[row]])
                         trial.sizes.append(len(image[0]) + len(paths[row]) + len(labels[row]))
-                        trial.formats[image[1]] += 1
+                        trial.formats[image[1][0]] += 1
             if witnesses or count >= stop - start:
                 break
         trial.sources.append(Source(manifest.root, tuple(sorted(set(witnesses)))))
+    trial.seconds_per_row = (time.process_time() - started) / (len(trial.sizes) + len(trial.faults))
     return trial
 
 
@@ -91,9 +87,11 @@ class Plan:
         rounds = min(rows, max(-(-rows * size // ROUND_BYTES), -(-rows // ROUND_ROWS)))
         end = KEY_END if layout.shuffle else rows
         edges = [end * step // rounds for step in range(rounds + 1)]
+        if rows * size > _WORTH_A_LAST_ROUND:  # most shards then reach the disk while it is encoded
+            edges.insert(-1, end - (end - edges[-2]) // 6)
         task_rows = max(1, min(TASK_ROWS, TASK_BYTES // size, max(rows // _MIN_TASKS, 16)))
         commonest = max(sorted(trial.formats), key=trial.formats.__getitem__)
-        return cls(edges, task_rows, _EXTENSIONS[commonest])
+        return cls(sorted(set(edges)), task_rows, _EXTENSIONS[commonest])
 
     def tasks(self, round: int, rows: int, layout: Layout) -> Iterator[Array]:
         """Yield a round's rows task by task, in manifest order: one sweep of the source."""

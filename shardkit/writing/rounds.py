@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain as concatenate
+from itertools import islice
 
 import numpy as np
 
@@ -16,15 +16,24 @@ from shardkit.writing.plan import Plan
 from shardkit.writing.rejects import too_many
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Spool
-from shardkit.writing.workers import Runner, Task
+from shardkit.writing.workers import Pool, Task
 
 
 def rejects_of(chain: list[Finished]) -> Array:
     return np.concatenate([np.empty(0, REJECT), *(finished.rejects for finished in chain)])
 
 
+def _interleaved(gathers: list[Task], encodes: Iterator[Task]) -> Iterator[Task]:
+    """Start the long tasks early, but not all at once: together they would only wait for the disk."""
+    for task in gathers:
+        yield task
+        yield from islice(encodes, 3)
+    yield from encodes
+
+
 @dataclass
 class Rounds:
+    pool: Pool
     job: Job
     plan: Plan
     spool: Spool
@@ -85,11 +94,11 @@ class Rounds:
             self.job.out.remove([self.job.work(name) for name in names if name.endswith((".part", ".order"))])
             self._swept = spent[-1] + 1
 
-    def _phase(self, run: Runner, assignments: list[Assignment], encodes: Iterator[Task]) -> dict[int, Array]:
-        """Run tasks to their end, the long ones first. Return the receipts by part number."""
+    def _phase(self, assignments: list[Assignment], encodes: Iterator[Task]) -> dict[int, Array]:
+        """Run tasks to their end. Return the receipts by part number."""
         receipts = {}
-        gathers = [(None, gather, (self.job, assignment)) for assignment in assignments]
-        with closing(run(concatenate(gathers, encodes))) as results:
+        gathers: list[Task] = [(None, gather, (self.job, assignment)) for assignment in assignments]
+        with closing(self.pool.run(_interleaved(gathers, encodes))) as results:
             for number, result in results:
                 if number is None:
                     self._record(result)
@@ -98,7 +107,7 @@ class Rounds:
                     self._tally(result)
         return receipts
 
-    def run(self, run: Runner) -> None:
+    def run(self) -> None:
         self._enforce_limit()
         if self._cursor == KEY_END:
             return
@@ -106,6 +115,6 @@ class Rounds:
         for round, (low, high) in enumerate(zip(self.plan.edges, self.plan.edges[1:], strict=False)):
             if high > self._start:
                 ready = list(
-                    cutter.feed(round, self._phase(run, ready, self._encodes(round)), max(low, self._start), high)
+                    cutter.feed(round, self._phase(ready, self._encodes(round)), max(low, self._start), high)
                 )
-        self._phase(run, [*ready, cutter.finish()], iter(()))
+        self._phase([*ready, cutter.finish()], iter(()))

@@ -19,7 +19,7 @@ from shardkit.options import Layout, tolerated_rejects
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
 from shardkit.text import json_line
-from shardkit.writing import rejects, vocabulary, workers
+from shardkit.writing import rejects, vocabulary
 from shardkit.writing.gather import REJECT, Finished
 from shardkit.writing.job import Job
 from shardkit.writing.output import Output, rejects_name
@@ -28,9 +28,9 @@ from shardkit.writing.plan import Plan, Trial, try_rows
 from shardkit.writing.report import Report
 from shardkit.writing.rounds import Rounds, rejects_of
 from shardkit.writing.spool import Spool
+from shardkit.writing.workers import Pool
 
 logger = logging.getLogger("shardkit")
-_WORTH_PROCESSES = 0.7  # seconds of work; starting workers costs about half of that
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,6 @@ class Settings:
     encoding: str
     overwrite: bool
     max_bad: int | str | None
-    workers: int | None
-    cluster: str | None
     quiet: bool
 
     def describe(self) -> dict[str, Any]:
@@ -52,7 +50,7 @@ class Settings:
 
 
 class Writer:
-    def __init__(self, lease: Lease, spool: Spool, settings: Settings, started: float) -> None:
+    def __init__(self, lease: Lease, spool: Spool, settings: Settings, pool: Pool, started: float) -> None:
         self._lease, self._out, self._spool, self._settings, self._started = (
             lease,
             lease.store,
@@ -60,6 +58,7 @@ class Writer:
             settings,
             started,
         )
+        self._pool = pool
         self._output = Output(lease, settings.split)
         self._manifests = [
             {
@@ -111,11 +110,6 @@ class Writer:
                 return chain[:number]
         return chain
 
-    def _worker_count(self, trial: Trial) -> int:
-        if self._settings.workers:
-            return self._settings.workers
-        return workers.usable_cores() if len(self._spool) * trial.seconds_per_row > _WORTH_PROCESSES else 1
-
     def _build(self, index: Index, staged: bool) -> Report:
         settings, spool = self._settings, self._spool
         identity = {
@@ -126,7 +120,7 @@ class Writer:
         earlier, chain = self._output.earlier_attempt(identity, settings.overwrite)
         trial = self._try_rows()
         plan = earlier or Plan.of(len(spool), settings.layout, trial)
-        classes = tuple(index.classes) if index.classes else None
+        classes = None if index.classes is None else {name: number for number, name in enumerate(index.classes)}
         job = Job(
             self._lease,
             settings.split,
@@ -145,17 +139,15 @@ class Writer:
                 "Resuming, with %d shards and %d parts already done", sum(len(one.shards) for one in chain), len(parts)
             )
         done = sum(len(one.rejects) + sum(shard.count for shard in one.shards) for one in chain)
-        with (
-            workers.pool(self._worker_count(trial)) as run,
-            progress.bar("Writing", settings.quiet, len(spool), done) as bar,
-        ):
+        self._pool.start_if_worthwhile((len(spool) - done) * trial.seconds_per_row)
+        with self._pool, progress.bar("Writing", settings.quiet, len(spool), done) as bar:
 
             def advance(rows: int, rejected: int) -> None:
                 bar.set_postfix_str(f"{rejected:,} rejected" if rejected else "", refresh=False)
                 bar.update(rows)
 
             tolerated = min(tolerated_rejects(settings.max_bad, len(spool)), len(spool) - 1)
-            Rounds(job, plan, spool, trial.sources, chain, parts, tolerated, advance).run(run)
+            Rounds(self._pool, job, plan, spool, trial.sources, chain, parts, tolerated, advance).run()
         return self._commit(job, index, chain, resumed)
 
     def _commit(self, job: Job, index: Index, chain: list[Finished], resumed: bool) -> Report:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardkit.errors import BadImage, Fault
+from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.images.common import Stored
 from shardkit.storage import Store
+
+_BATCH_BYTES = 1_500_000
 
 
 def file_names(paths: list[bytes]) -> list[str]:
@@ -21,9 +23,15 @@ class Source:
 
     def images(self, paths: list[bytes], recipe: Recipe) -> Iterator[tuple[int, Stored | Fault]]:
         """Yield (position, image or fault) in any order. The read is the existence check."""
-        apply = recipe.apply
+        positions, files, held = [], [], 0
         for at, data in self.root.read(file_names(paths), self.witnesses):
-            try:
-                yield at, apply(data) if isinstance(data, bytes) else data
-            except BadImage as error:
-                yield at, error.fault
+            if not isinstance(data, bytes):
+                yield at, data
+                continue
+            positions.append(at)
+            files.append(data)
+            held += len(data)
+            if held > _BATCH_BYTES:
+                yield from zip(positions, recipe.apply(files), strict=True)
+                positions, files, held = [], [], 0
+        yield from zip(positions, recipe.apply(files), strict=True)

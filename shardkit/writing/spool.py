@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ logger = logging.getLogger("shardkit")
 
 _ROW = np.dtype([("start", "<u8"), ("stop", "<u8"), ("line", "<u4"), ("fault", "u1")])
 MAX_ROWS = 4_000_000_000
+_LARGE = 20_000
 _SPAN = 1 << 16  # rows
 _SPAN_BYTES = 1 << 23
 
@@ -53,11 +54,14 @@ class Spool:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def fill(self, manifests: list[Manifest], quiet: bool) -> None:
+    def fill(self, manifests: list[Manifest], quiet: bool, when_large: Callable[[], None] = lambda: None) -> None:
+        """Take in all rows. `when_large` is called early on, and again, if there are many."""
         for manifest in manifests:
             with progress.bar("Reading the manifest", quiet) as bar:
                 for count in self._add(manifest):
                     bar.update(count)
+                    if len(self) > _LARGE:
+                        when_large()
             logger.info("%s: %s", manifest.name, "\n  ".join(manifest.remarks))
 
     def _add(self, manifest: Manifest) -> Iterator[int]:

@@ -6,7 +6,9 @@ import uuid
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any
 
 import joblib
@@ -16,7 +18,7 @@ from shardkit.processes import die_with
 
 # (tag, function, arguments). The tag comes back with the result.
 Task = tuple[Any, Callable[..., Any], tuple[Any, ...]]
-Runner = Callable[[Iterable[Task]], Generator[tuple[Any, Any], None, None]]
+_WORTH_PROCESSES = 0.7  # seconds of work; starting workers costs about half of that
 
 
 def _start_worker(parent: int, run: str) -> None:
@@ -31,15 +33,13 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
         return tag, error
 
 
-def usable_cores() -> int:
-    return int(joblib.cpu_count())
+def _load() -> None:
+    import shardkit.writing.gather  # noqa: F401
 
 
 @contextmanager
 def _deaf_children() -> Iterator[None]:
     """Processes started in this block never get Ctrl-C, which would make them print a traceback as they load."""
-    from multiprocessing import resource_tracker
-
     resource_tracker.ensure_running()  # it would lift the mask
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
@@ -48,37 +48,54 @@ def _deaf_children() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def pool(workers: int) -> Iterator[Runner]:
-    """Yield a function that runs tasks and yields (tag, result) as they finish. No worker outlives the block."""
-    backend = joblib.parallel.LokyBackend(nesting_level=0)
-    options = {"initializer": _start_worker, "initargs": (os.getpid(), uuid.uuid4().hex), "max_nbytes": None}
-    with joblib.Parallel(
-        workers, backend, return_as="generator_unordered", batch_size=1, pre_dispatch="3*n_jobs", **options
-    ) as parallel:
+class Pool(ExitStack):
+    """Runs tasks in this process until it is started. No worker outlives the `with` block."""
 
-        def run(tasks: Iterable[Task]) -> Generator[tuple[Any, Any], None, None]:
-            results = parallel(joblib.delayed(_call)(*task) for task in tasks)
-            try:
-                for tag, result in results:
-                    if isinstance(result, ShardkitError):
-                        raise result
-                    yield tag, result
-            except BrokenExecutor:
-                raise WorkerError(
-                    "a worker process died, perhaps killed for lack of memory. "
-                    "The same command resumes; fewer --workers need less memory."
-                ) from None
-            finally:
-                with warnings.catch_warnings(action="ignore"):  # about the tasks that are given up
-                    results.close()
+    def __init__(self, workers: int | None, cluster: str | None) -> None:
+        super().__init__()
+        self._workers, self._cluster = workers, cluster
+        self._parallel: Any = None
 
-        executor = getattr(backend, "_workers", None)
+    def start(self) -> None:
+        """Bring up the workers, without waiting for them."""
+        if not self._parallel:
+            self._start_processes(self._workers or joblib.cpu_count())
+
+    def start_if_worthwhile(self, seconds: float) -> None:
+        """Start for work that would take `seconds` in this process, or if the user asked for workers."""
+        if seconds > _WORTH_PROCESSES or self._workers or self._cluster:
+            self.start()
+
+    def _enter(self, backend: Any, jobs: int, **options: Any) -> None:
+        self._parallel = self.enter_context(
+            joblib.Parallel(jobs, backend, return_as="generator_unordered", batch_size=1, pre_dispatch="3*n_jobs", **options)
+        )
+
+    def _start_processes(self, count: int) -> None:
+        backend = joblib.parallel.LokyBackend(nesting_level=0)
+        self._enter(backend, count, initializer=_start_worker, initargs=(os.getpid(), uuid.uuid4().hex), max_nbytes=None)
+        # joblib offers no public way to start its workers early, or to end them.
+        if executor := getattr(backend, "_workers", None):
+            self.callback(executor.shutdown, kill_workers=True)
+            with _deaf_children():
+                for _ in range(count):
+                    executor.submit(_load)
+
+    def run(self, tasks: Iterable[Task]) -> Generator[tuple[Any, Any], None, None]:
+        """Yield (tag, result) as tasks finish."""
+        # Without arguments, so that Dask scatters none: scattered data would be lost with its worker.
+        calls = (partial(_call, *task) for task in tasks)
+        results: Any = self._parallel(joblib.delayed(call)() for call in calls) if self._parallel else (call() for call in calls)
         try:
-            if executor:
-                with _deaf_children():
-                    executor.submit(int)
-            yield run
+            for tag, result in results:
+                if isinstance(result, ShardkitError):
+                    raise result
+                yield tag, result
+        except BrokenExecutor:
+            raise WorkerError(
+                "a worker process died, perhaps killed for lack of memory. "
+                "The same command resumes; fewer --workers need less memory."
+            ) from None
         finally:
-            if executor := getattr(backend, "_workers", None):
-                executor.shutdown(kill_workers=True)
+            with warnings.catch_warnings(action="ignore"):  # about the tasks that are given up
+                results.close()
