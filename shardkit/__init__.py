@@ -9,15 +9,43 @@ from typing import TYPE_CHECKING
 from shardkit.errors import ShardkitError
 
 if TYPE_CHECKING:
+    from shardkit.alphabet import Alphabet
+    from shardkit.reading.dataset import Dataset, Sample, open
+    from shardkit.reading.feed import Mix, mix
+    from shardkit.reading.geometry import preprocess
+    from shardkit.reading.keras_callback import KerasCheckpoint as KerasCheckpoint
+    from shardkit.reading.loader import Loader
     from shardkit.writing.api import write
     from shardkit.writing.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["Report", "ShardkitError", "write"]
+# KerasCheckpoint is left out, or `import *` would load Keras.
+__all__ = [
+    "Alphabet",
+    "Dataset",
+    "Loader",
+    "Mix",
+    "Report",
+    "Sample",
+    "ShardkitError",
+    "mix",
+    "open",
+    "preprocess",
+    "write",
+]
 
 _HOMES = {
-    "write": "writing.api",
+    "Alphabet": "alphabet",
+    "Dataset": "reading.dataset",
+    "KerasCheckpoint": "reading.keras_callback",
+    "Loader": "reading.loader",
+    "Mix": "reading.feed",
     "Report": "writing.report",
+    "Sample": "reading.dataset",
+    "mix": "reading.feed",
+    "open": "reading.dataset",
+    "preprocess": "reading.geometry",
+    "write": "writing.api",
 }
 
 

@@ -15,6 +15,17 @@ def spans(buffer: bytes, starts: Array, stops: Array) -> list[bytes]:
     return [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
+def spans_of(buffers: Sequence[bytes], starts: Array, stops: Array) -> list[bytes]:
+    """Take one span of each buffer."""
+    return [data[start:stop] for data, start, stop in zip(buffers, starts.tolist(), stops.tolist(), strict=True)]
+
+
+def texts(data: bytes, sizes: Array) -> list[str]:
+    """Decode adjacent pieces of UTF-8, none of which holds a NUL."""
+    separated = np.insert(np.frombuffer(data, np.uint8), bounds(sizes)[1:], 0)
+    return separated.tobytes().decode().split("\0")[:-1]
+
+
 def take_spans(buffer: bytes, starts: Array, stops: Array) -> bytes:
     return b"".join(spans(buffer, starts, stops))
 

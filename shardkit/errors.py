@@ -1,7 +1,11 @@
 """What can go wrong: errors that end a call, and faults that cost one row."""
 
 import errno
+import sys
 from enum import IntEnum
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 
 class ShardkitError(Exception):
@@ -54,8 +58,11 @@ class MissingExtra(ShardkitError, ImportError):
     """An optional dependency is not installed."""
 
     @classmethod
-    def of(cls, feature: str, extra: str) -> "MissingExtra":
-        return cls(f"{feature} needs the '{extra}' extra. In a clone of shardkit, run: pip install '.[{extra}]'")
+    def load(cls, module: str, feature: str, extra: str) -> Any:
+        """Import an optional module, or raise with the command that installs it."""
+        if sys.modules.get(module) is None and find_spec(module) is None:
+            raise cls(f"{feature} needs the '{extra}' extra. In a clone of shardkit, run: pip install '.[{extra}]'")
+        return import_module(module)
 
 
 class Fault(IntEnum):

@@ -37,7 +37,7 @@ def redact_within(message: str) -> str:
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on, as JSON does."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text if text.isprintable() else _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def excerpt(text: str, width: int = 100) -> str:
@@ -46,6 +46,7 @@ def excerpt(text: str, width: int = 100) -> str:
     return repr(text[:width]) + ("..." if len(text) > width else "")
 
 
+json_string = json.encoder.encode_basestring
 _encode_json = json.JSONEncoder(ensure_ascii=False).encode
 
 

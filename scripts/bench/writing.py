@@ -73,7 +73,10 @@ def write_scale(bench: Bench) -> None:
 
 def startup(bench: Bench) -> None:
     print("\nStart-up\n")
-    for name, command in ("--help", [*SHARDKIT, "--help"]), ("write, 100 rows", ours(bench, bench.corpus("words", 100))):
+    for name, command in (
+        ("--help", [*SHARDKIT, "--help"]),
+        ("write, 100 rows", ours(bench, bench.corpus("words", 100))),
+    ):
         print(f"- {name}: {1 / statistics.median(rate(bench, command, 1) for _ in range(2 * bench.repeats + 1)):.2f} s")
 
 

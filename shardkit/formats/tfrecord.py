@@ -16,7 +16,6 @@ from shardkit.formats.common import Memo, Samples, joined
 from shardkit.images.common import FORMAT_NAMES, Shape
 
 
-
 def _varint(number: int) -> bytes:
     out = bytearray()
     while number > 0x7F:

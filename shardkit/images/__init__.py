@@ -11,8 +11,6 @@ from shardkit.images import jpeg, png, stacks
 from shardkit.images.common import FORMAT_NAMES, JPEG, PNG, Checked, Stored, check_pixels
 
 
-
-
 def _check(data: bytes) -> Checked:
     """Check what can be checked without the general decoder. The format comes from the bytes."""
     if data[:3] == jpeg.START:
@@ -34,11 +32,6 @@ def _decode(data: bytes, shape: Checked, channels: int | None) -> Array:
     return pixels.with_channels(visible, channels or visible.shape[2])
 
 
-def load(data: bytes, channels: int | None) -> Array:
-    """Check and decode an image file of any format."""
-    return _decode(data, _check(data), channels)
-
-
 @dataclass(frozen=True)
 class Recipe:
     """How images are stored."""
@@ -56,7 +49,10 @@ class Recipe:
         for position, shape in stacks.cleared(files):
             shapes[position] = shape
         fitting = set(filter(self._fits, set(shapes)))
-        return ((data, shape) if shape and shape in fitting else self._store(data, shape) for data, shape in zip(files, shapes, strict=True))
+        return (
+            (data, shape) if shape and shape in fitting else self._store(data, shape)
+            for data, shape in zip(files, shapes, strict=True)
+        )
 
     def _store(self, data: bytes, shape: Checked) -> Stored | Fault:
         try:
@@ -70,7 +66,9 @@ class Recipe:
             return False
         form, height, width, channels = shape
         sizes = None, (height, width), (height, None)
-        return self.store in ("original", FORMAT_NAMES[form]) and self.channels in (None, channels) and self.size in sizes
+        return (
+            self.store in ("original", FORMAT_NAMES[form]) and self.channels in (None, channels) and self.size in sizes
+        )
 
     def _remake(self, data: bytes, shape: Checked) -> Stored:
         from shardkit.images import pixels

@@ -36,7 +36,9 @@ def walk(data: bytes) -> Header | None:
             place, kind, bits, height, width, channels = frame
             check_pixels(height, width, channels)
             plain = upright and kind in _HUFFMAN_FRAMES and bits == 8 and channels in (1, 3)
-            return Header((JPEG, height, width, channels) if plain else None, kind == 0xC2, b"".join(tables), place, start)
+            return Header(
+                (JPEG, height, width, channels) if plain else None, kind == 0xC2, b"".join(tables), place, start
+            )
         at = start + 2 + max(2, int.from_bytes(data[start + 2 : start + 4], "big"))
         segment = data[start:at]
         if marker in _FRAMES and len(segment) >= 10:

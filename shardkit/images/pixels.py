@@ -54,6 +54,11 @@ def resize_into(pixels: Array, target: Array) -> None:
     cv2.resize(pixels, (columns, rows), target)
 
 
+def split_into(pixels: Array, planes: Array) -> None:
+    """Copy height x width x channels into channels x height x width."""
+    cv2.split(pixels, list(planes))
+
+
 def encode(pixels: Array, form: int) -> Stored:
     height, width, channels = pixels.shape
     if form == RAW:

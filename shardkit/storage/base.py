@@ -93,6 +93,12 @@ class Store(ABC):
         found = dict(self._settle(self._ranges, ranges, ()))
         return [found[position] for position in range(len(ranges))]
 
+    def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
+        """As `ranges`, by column."""
+        return self.ranges(
+            [(name, start, start + size) for name, start, size in zip(names, starts, sizes, strict=True)]
+        )
+
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
         [(_, data)] = self.read([name])
@@ -111,6 +117,12 @@ class Store(ABC):
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         with self.create(name, durable=durable) as file:
             file.write(data)
+
+    def put_loose(self, name: str, data: bytes) -> None:
+        """As `put`, in a folder that is no dataset and should get no private folder."""
+        self.put(name, data)
+        for folder in TEMPORARY, PRIVATE:
+            self.prune(folder)
 
     def _settle(
         self, attempt: Callable[[Sequence[Any]], Attempt[T]], items: Sequence[Any], witnesses: Sequence[str]

@@ -31,6 +31,7 @@ _FLUSH_BYTES = 8_000_000
 _FAR = 0.0005  # seconds; a call that takes longer has crossed a network or moved a disk head
 _THREADS_PER_SECOND = 8000  # enough to keep a core busy at any latency
 _MAX_THREADS = 128
+_blocks_read = -1
 
 
 def _outcome(error: OSError) -> Fault | OSError:
@@ -86,6 +87,13 @@ def _each(function: Callable[..., T], *columns: Iterable[Any]) -> list[T | Fault
             results.append(_outcome(error))
 
 
+def _reads_from_disk() -> bool:
+    """Say whether this process has waited for a disk since it last asked. Files that are in memory need no hints."""
+    global _blocks_read
+    before, _blocks_read = _blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    return _blocks_read != before
+
+
 def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[dict[int, int], list[tuple[int, Any]]]:
     """Return descriptors by position, and the outcomes of the files that did not open."""
     opened = dict(enumerate(_each(os.open, paths, repeat(_READ)), first))
@@ -119,14 +127,10 @@ def _close_batch(opened: dict[int, int]) -> None:
 def _read_ahead(paths: Sequence[str], first: int) -> Attempt[bytes]:
     """Read in order, while the kernel already fetches the next batch. Four times as fast on a cold disk."""
     batches: deque[dict[int, int]] = deque()
-    blocks_before = -1
     try:
         for start in range(first, len(paths), _BATCH):
-            # Files that are all in memory need no hint.
-            blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-            opened, failed = _open_batch(paths[start : start + _BATCH], start, blocks != blocks_before)
+            opened, failed = _open_batch(paths[start : start + _BATCH], start, _reads_from_disk())
             batches.append(opened)
-            blocks_before = blocks
             yield from failed
             while len(batches) > (start + _BATCH < len(paths)):
                 yield from _read_batch(batches[0])
@@ -208,6 +212,26 @@ class LocalStore(Store):
                     os.close(fd)
             except OSError as error:
                 yield position, _outcome(error)
+
+    def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
+        """Read scattered records with each file opened once. Anything amiss is left to `ranges`."""
+        distinct = list(set(names))
+        if len(distinct) > 2 * _BATCH:
+            pieces = (slice(start, start + 2 * _BATCH) for start in range(0, len(names), 2 * _BATCH))
+            return [data for piece in pieces for data in self.spans(names[piece], starts[piece], sizes[piece])]
+        opened, failed = _open_batch(self._paths(distinct), 0, advise=False)
+        try:
+            with suppress(OSError):
+                if not failed:
+                    fds = list(map(dict(zip(distinct, opened.values(), strict=True)).__getitem__, names))
+                    if _reads_from_disk() and hasattr(os, "posix_fadvise"):
+                        _each(os.posix_fadvise, fds, starts, sizes, repeat(os.POSIX_FADV_WILLNEED))
+                    found = list(map(os.pread, fds, sizes, starts))
+                    if list(map(len, found)) == sizes:
+                        return found
+        finally:
+            _close_batch(opened)
+        return super().spans(names, starts, sizes)
 
     def open(self, name: str) -> IO[bytes]:
         return open(self.path(name), "rb")

@@ -74,7 +74,9 @@ def _packed_shape(shape: Shape) -> bytes:
     return struct.pack("<BIIB", *shape)
 
 
-def _entries(job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Stored]) -> tuple[list[bytes], Array]:
+def _entries(
+    job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Stored]
+) -> tuple[list[bytes], Array]:
     """Return the entries of some samples, and the sizes of the records in them."""
     files, shapes = list(map(itemgetter(0), images)), list(map(itemgetter(1), images))
     samples = Samples(rows + job.first_row, paths, labels, _class_ids(job, labels), files, shapes)
@@ -110,7 +112,9 @@ def _make(job: Job, source: Source, selection: Selection, name: str) -> Array:
         part = Checksummed(file)
         for batch in _batches(source.images(paths, job.recipe), faults):
             at = fit[list(batch)]
-            made, receipt["record"][at] = _entries(job, selection.rows[at], pick(shown, batch), pick(labels, batch), batch.values())
+            made, receipt["record"][at] = _entries(
+                job, selection.rows[at], pick(shown, batch), pick(labels, batch), batch.values()
+            )
             receipt["entry"][at] = lengths(made)
             entries.update(zip(at.tolist(), made, strict=True))
             if receipt["entry"].sum() - part.size > _RUN_BYTES:

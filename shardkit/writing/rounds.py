@@ -114,7 +114,5 @@ class Rounds:
         cutter, ready = Cutter(self.job, self._next_shard), list[Assignment]()
         for round, (low, high) in enumerate(zip(self.plan.edges, self.plan.edges[1:], strict=False)):
             if high > self._start:
-                ready = list(
-                    cutter.feed(round, self._phase(ready, self._encodes(round)), max(low, self._start), high)
-                )
+                ready = list(cutter.feed(round, self._phase(ready, self._encodes(round)), max(low, self._start), high))
         self._phase([*ready, cutter.finish()], iter(()))

@@ -68,12 +68,16 @@ class Pool(ExitStack):
 
     def _enter(self, backend: Any, jobs: int, **options: Any) -> None:
         self._parallel = self.enter_context(
-            joblib.Parallel(jobs, backend, return_as="generator_unordered", batch_size=1, pre_dispatch="3*n_jobs", **options)
+            joblib.Parallel(
+                jobs, backend, return_as="generator_unordered", batch_size=1, pre_dispatch="3*n_jobs", **options
+            )
         )
 
     def _start_processes(self, count: int) -> None:
         backend = joblib.parallel.LokyBackend(nesting_level=0)
-        self._enter(backend, count, initializer=_start_worker, initargs=(os.getpid(), uuid.uuid4().hex), max_nbytes=None)
+        self._enter(
+            backend, count, initializer=_start_worker, initargs=(os.getpid(), uuid.uuid4().hex), max_nbytes=None
+        )
         # joblib offers no public way to start its workers early, or to end them.
         if executor := getattr(backend, "_workers", None):
             self.callback(executor.shutdown, kill_workers=True)
@@ -85,7 +89,9 @@ class Pool(ExitStack):
         """Yield (tag, result) as tasks finish."""
         # Without arguments, so that Dask scatters none: scattered data would be lost with its worker.
         calls = (partial(_call, *task) for task in tasks)
-        results: Any = self._parallel(joblib.delayed(call)() for call in calls) if self._parallel else (call() for call in calls)
+        results: Any = (
+            self._parallel(joblib.delayed(call)() for call in calls) if self._parallel else (call() for call in calls)
+        )
         try:
             for tag, result in results:
                 if isinstance(result, ShardkitError):

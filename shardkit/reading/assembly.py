@@ -1,0 +1,176 @@
+"""Build one batch from its records. This is the work that the workers do."""
+
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardkit.arrays import Array, pick, scramble, spans_of, texts
+from shardkit.errors import ShardkitError, UsageError
+from shardkit.images import pixels
+from shardkit.reading import labels
+from shardkit.reading.geometry import Geometry, as_image
+from shardkit.reading.labels import Labelling
+from shardkit.reading.options import Transform
+from shardkit.reading.shards import Records
+
+Allocate = Callable[[tuple[int, ...], Any], Array]
+Batch = dict[str, Any]
+
+
+class Task(NamedTuple):
+    """One rank's batch."""
+
+    epoch: int
+    entries: Array
+    sources: Array
+    indices: Array
+    draws: Array
+    labels: bytes
+    records: list[bytes] | None  # if they were fetched ahead
+
+
+class SampleFailure(ShardkitError):
+    """The transform failed on the sample at a position in a task. The loader adds the path."""
+
+    def __init__(self, position: int, trace: str, cause: BaseException | None) -> None:
+        super().__init__(position, trace, cause)
+        self.position, self.trace, self.cause = position, trace, cause
+
+
+class Item(dict[str, Any]):
+    """A sample as a transform sees it: `item["image"]` or `item.image`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+@dataclass(frozen=True)
+class Assembler:
+    members: list[tuple[Records, Labelling]]
+    geometry: Geometry
+    fields: tuple[str, ...]
+    channels_first: bool
+    label_width: int | None
+    transform: Transform | None
+    seed: int
+
+    def _by_member(self, task: Task, function: Callable[[int, Array], list[Any]]) -> list[Any]:
+        """Call a function with each member and the positions of its samples, and put the results back in order."""
+        if len(self.members) == 1:
+            return function(0, np.arange(len(task.entries)))
+        order = np.argsort(task.sources, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(task.sources[order])) + 1)
+        results = [result for group in groups for result in function(int(task.sources[group[0]]), group)]
+        return pick(results, np.argsort(order).tolist())
+
+    def _files(self, task: Task) -> list[bytes]:
+        entries = task.entries
+        records = task.records or self._by_member(
+            task, lambda member, at: self.members[member][0].read(entries.take(at))
+        )
+        starts = entries["image_offset"]
+        return spans_of(records, starts, starts + entries["image_length"])
+
+    def _decoded(self, task: Task) -> Iterator[Array]:
+        shapes = (task.entries[name].tolist() for name in ("format", "height", "width"))
+        return map(pixels.decode, self._files(task), *shapes, repeat(self.geometry.channels))
+
+    def _transformed(self, task: Task, strings: list[str]) -> Iterator[Array]:
+        """Yield the transform's images, and put its texts in `strings`."""
+        assert self.transform
+        bits = np.random.Philox(key=0)
+        rng, state, kind = np.random.Generator(bits), bits.state, None
+        keys = scramble(task.draws, "transform", self.seed, task.epoch).tolist()
+        for at, image in enumerate(self._decoded(task)):
+            # Setting a key costs a tenth of making a generator.
+            state["state"]["key"][0] = keys[at]
+            bits.state = state
+            item = Item(
+                image=image if image.flags.writeable else image.copy(),
+                text=strings[at],
+                index=int(task.indices[at]),
+                source=int(task.sources[at]),
+            )
+            try:
+                result = self.transform(item, rng)
+                if not isinstance(result, Mapping) or "image" not in result:
+                    raise UsageError(f"a transform returns the sample, with its image; got {type(result).__name__}")
+                image = as_image(np.asarray(result["image"]))
+                kind = kind or image.dtype
+                if (image.shape[2], image.dtype) != (self.geometry.channels, kind):
+                    raise UsageError(
+                        f"expected {self.geometry.channels} channels of {kind}; got {image.shape[2]} of {image.dtype}"
+                    )
+                strings[at] = str(result.get("text", strings[at]))
+            except Exception as error:
+                raise SampleFailure(at, traceback.format_exc(), error) from None
+            yield image
+
+    def _paint(
+        self, sources: Iterable[Array], heights: Array, widths: Array, kind: Any, allocate: Allocate
+    ) -> tuple[Array, Array]:
+        """Resize images straight into a batch. Return it, and their widths in it."""
+        widths = self.geometry.widths(heights, widths)
+        count, height, width, channels = (
+            len(widths),
+            self.geometry.height(heights),
+            int(widths.max()),
+            self.geometry.channels,
+        )
+        planar = self.channels_first and channels > 1
+        batch = allocate((count, channels, height, width) if planar else (count, height, width, channels), kind)
+        if is_padded := widths.min() < width:
+            batch.fill(0)
+        if planar:
+            scratch = np.empty((height, width, channels), kind)
+            for source, planes, own in zip(sources, batch, widths.tolist(), strict=True):
+                if source.shape[:2] != (height, own):
+                    pixels.resize_into(source, source := scratch[:, :own])
+                pixels.split_into(source, planes[:, :, :own])
+            return batch, widths
+        targets = (image[:, :own] for image, own in zip(batch, widths.tolist(), strict=True)) if is_padded else batch
+        deque(map(pixels.resize_into, sources, targets), 0)
+        return batch.reshape(count, 1, height, width) if self.channels_first else batch, widths
+
+    def _images(self, task: Task, strings: list[str], allocate: Allocate) -> tuple[Array, Array]:
+        if self.transform:
+            made = list(self._transformed(task, strings))
+            heights, widths = np.array([image.shape[:2] for image in made]).T
+            return self._paint(made, heights, widths, made[0].dtype, allocate)
+        return self._paint(self._decoded(task), task.entries["height"], task.entries["width"], np.uint8, allocate)
+
+    def __call__(self, task: Task, allocate: Allocate = np.empty) -> Batch:
+        """Return a task's fields. The image is the only array that comes from `allocate`."""
+        strings = texts(task.labels, task.entries["label_length"])
+        batch: Batch = {"index": task.indices, "source": task.sources}
+        if "image" in self.fields or self.transform:
+            batch["image"], widths = self._images(task, strings, allocate)
+        else:
+            widths = self.geometry.widths(task.entries["height"], task.entries["width"])
+        batch["width"] = widths.astype(np.int32)
+        batch["text"] = self._by_member(
+            task, lambda member, at: self.members[member][1].normalise(pick(strings, at.tolist()))
+        )
+        labelling = self.members[0][1]
+        if labelling.alphabet is None:
+            batch["label"] = np.fromiter(map(labelling.class_id, batch["text"]), np.int32)
+        else:
+            batch["label"], batch["label_length"] = labels.encode(self._exact, batch["text"], self.label_width)
+        return {name: batch[name] for name in self.fields}
+
+    @cached_property
+    def _exact(self) -> Labelling:
+        """For texts that each member has normalised in its own way."""
+        return Labelling(self.members[0][1].alphabet)

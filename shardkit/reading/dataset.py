@@ -1,0 +1,167 @@
+"""`shardkit.open`, and the dataset that it returns."""
+
+import hashlib
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from shardkit import index as index_file
+from shardkit import sidecar
+from shardkit.alphabet import Alphabet
+from shardkit.arrays import Array, bounds
+from shardkit.errors import DatasetError, UsageError
+from shardkit.images.common import FORMAT_NAMES
+from shardkit.index import Index
+from shardkit.options import one_of
+from shardkit.reading.feed import Feed
+from shardkit.reading.fetching import fetch
+from shardkit.reading.labels import Labelling
+from shardkit.reading.shards import ENTRY, ShardSet, fill_entries
+from shardkit.reading.table import Member
+from shardkit.storage import PRIVATE, Location, Options, Store, connect
+
+_CACHED_BYTES = 1_000_000_000
+_SCAN_BYTES = 8_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One sample as it is stored."""
+
+    image: bytes = field(repr=False)
+    label: str | int  # the text, or the class id
+    text: str  # the text, or the class as the manifest spells it
+    path: str
+    row: int
+    height: int
+    width: int
+    channels: int
+    format: str
+
+
+class _Sidecar:
+    def __init__(self, columns: sidecar.Columns) -> None:
+        self.columns = columns
+        self._bounds = {name: bounds(columns[f"{name}_length"]) for name in ("path", "label")}
+
+    def text(self, name: str, record: int) -> str:
+        start, stop = self._bounds[name][record : record + 2]
+        return bytes(self.columns[f"{name}s"][start:stop]).decode()
+
+
+class Dataset(Feed):
+    """One split: a sequence of samples, and the source of three loaders."""
+
+    def __init__(self, store: Store, index: Index, split: str, labelling: Labelling) -> None:
+        self.split, self.splits = split, list(index.splits)
+        self.shards = ShardSet(store, index.splits[split].shards)
+        self.labelling = labelling
+        self.stored_alphabet = index.alphabet
+        self._sidecars: dict[int, _Sidecar] = {}
+
+    def __repr__(self) -> str:
+        return f"<shardkit.Dataset {self.shards.store} '{self.split}': {len(self):,} samples>"
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_sidecars": {}}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells this split's contents from any other's, wherever it is copied."""
+        checksums = [(shard.count, shard.size, shard.crc32c) for shard in self.shards.shards]
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
+
+    @property
+    def members(self) -> list[Member]:
+        return [Member(self.shards, self.labelling, self.stored_alphabet, self.fingerprint, self.split)]
+
+    def _sidecar(self, shard: int) -> _Sidecar:
+        if (found := self._sidecars.get(shard)) is None:
+            if sum(self.shards.shards[number].sidecar_size for number in list(self._sidecars)) > _CACHED_BYTES:
+                self._sidecars = {}
+            found = self._sidecars[shard] = _Sidecar(*self.shards.sidecars([shard]))
+        return found
+
+    def _samples(self, table: _Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
+        names = "record", "image_offset", "image_length", "height", "width", "channels", "format"
+        for (at, start, size, *shape, form), record in zip(entries[list(names)].tolist(), records, strict=True):
+            text, row = table.text("label", at), int(table.columns["row"][at])
+            label = self.labelling.class_id(text) if self.labelling.alphabet is None else text
+            height, width, channels = shape
+            yield Sample(
+                record[start : start + size],
+                label,
+                text,
+                table.text("path", at),
+                row,
+                height,
+                width,
+                channels,
+                FORMAT_NAMES[form],
+            )
+
+    def __getitem__(self, index: int) -> Sample:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"index {position} is out of range for {len(self):,} samples")
+        position %= len(self)
+        shard = int(self.shards.starts.searchsorted(position, "right")) - 1
+        table, entries = self._sidecar(shard), np.empty(1, ENTRY)
+        fill_entries(entries, shard, table.columns, position - int(self.shards.starts[shard]))
+        return next(self._samples(table, entries, self.shards.read(entries)))
+
+    def __iter__(self) -> Iterator[Sample]:
+        """Yield every sample in stored order, reading in large ranges."""
+        for shard, columns in enumerate(self.shards.sidecars(range(len(self.shards.shards)))):
+            table, entries = _Sidecar(columns), np.empty(len(columns["row"]), ENTRY)
+            fill_entries(entries, shard, columns)
+            for piece in np.split(entries, np.flatnonzero(np.diff(entries["offset"] // _SCAN_BYTES)) + 1):
+                records = self.shards.checked(piece, fetch(self.shards, piece))
+                yield from self._samples(table, piece, records)
+
+
+def load_index(store: Store) -> Index:
+    """Return the index of a whole dataset, or say why there is none."""
+    index = Index.load(store)
+    if index is None and store.list(PRIVATE):
+        raise DatasetError(f"{store} is unfinished. Repeat the `shardkit write` command, which resumes.")
+    if index is None:
+        raise DatasetError(f"{store} is no dataset: it has no {index_file.NAME}. Give the OUT of `shardkit write`.")
+    if index.swap:
+        raise DatasetError(f"{store} is in the middle of an overwrite. If that has stopped, repeat its command.")
+    return index
+
+
+def choose_split(store: Store, index: Index, split: str | None) -> str:
+    chosen = split or (next(iter(index.splits)) if len(index.splits) == 1 else "train")
+    if chosen not in index.splits:
+        raise DatasetError(f"{store} has no split {chosen!r}. Name one of: {', '.join(index.splits)}.")
+    return chosen
+
+
+def open(
+    location: Location,
+    split: str | None = None,
+    *,
+    alphabet: Alphabet | str | None = None,
+    fold_case: bool = False,
+    unknown: str = "error",
+    storage_options: Options = None,
+) -> Dataset:
+    """Open a split: by default train, else the only one. Only the index is read.
+
+    The loaders number characters by `alphabet`, after folding their case if asked. `unknown` says
+    what they do about characters that it lacks: "error", "strip" them, or "skip" the sample.
+    """
+    one_of("unknown", unknown, ("error", "strip", "skip"))
+    store = connect(location, storage_options)
+    index = load_index(store)
+    if index.labels != "text" and (alphabet is not None or fold_case):
+        raise UsageError(f"{store} is labelled with classes, so alphabet and fold_case do not apply")
+    return Dataset(store, index, choose_split(store, index, split), Labelling.of(index, alphabet, fold_case, unknown))

@@ -1,0 +1,77 @@
+"""The size that images have in a batch, and the same pixels for inference."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardkit import images
+from shardkit.arrays import Array
+from shardkit.errors import BadImage, Fault, UsageError
+from shardkit.images import pixels
+from shardkit.options import one_of, parse_size
+from shardkit.storage import connect_parent
+
+
+@dataclass(frozen=True)
+class Geometry:
+    size: tuple[int, int | None] | None
+    max_width: int | None
+    channels: int
+
+    def widths(self, heights: Array, widths: Array) -> Array:
+        """Return the width that each image has in a batch, before padding."""
+        if self.size is None:
+            return widths
+        if self.size[1]:
+            return np.full(np.shape(widths), self.size[1])
+        return pixels.scaled_width(heights, widths, self.size[0]).clip(max=self.max_width)
+
+    def height(self, heights: Array) -> int:
+        if self.size is None and heights.min() != heights.max():
+            raise UsageError(
+                f"the images are from {heights.min()} to {heights.max()} pixels high. Give a size, "
+                "as in size=(32, 100), or size=(32, None) to keep their aspect ratio."
+            )
+        return self.size[0] if self.size else int(heights[0])
+
+
+def preprocess(
+    image: Any,
+    size: int | tuple[int, int | None] | None = None,
+    channels: int | None = None,
+    max_width: int | None = None,
+) -> Array:
+    """Return the pixels that the loaders would give, as height x width x channels.
+
+    `image` is a file's bytes, its path or URL, or a grey or RGB array.
+    """
+    one_of("channels", channels, (None, 1, 3))
+    if isinstance(image, str | os.PathLike):
+        folder, name = connect_parent(image)
+        if (image := folder.get(name)) is None:
+            raise UsageError(f"{folder.locate(name)}: no such file")
+    if isinstance(image, bytes | bytearray | memoryview):
+        # By way of the stored form, so that even a converted image has the loaders' very pixels.
+        [stored] = images.Recipe().apply([bytes(image)])
+        if isinstance(stored, Fault):
+            raise BadImage(stored)
+        source = pixels.decode(stored[0], *stored[1][:3], channels or stored[1][3])
+    else:
+        source = as_image(np.asarray(image))
+        source = pixels.with_channels(source, channels or source.shape[2])
+    geometry = Geometry(parse_size(size), max_width, source.shape[2])
+    heights, widths = np.array([source.shape[0]]), np.array([source.shape[1]])
+    target = np.empty((geometry.height(heights), geometry.widths(heights, widths)[0], source.shape[2]), source.dtype)
+    pixels.resize_into(source, target)
+    return target
+
+
+def as_image(array: Array) -> Array:
+    image = array[:, :, None] if array.ndim == 2 else array
+    if image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size or image.dtype not in (np.uint8, np.float32):
+        raise UsageError(
+            f"an image is height x width x 1 or 3 channels, of uint8 or float32; got {array.dtype} of shape {array.shape}"
+        )
+    return np.ascontiguousarray(image)

@@ -1,0 +1,174 @@
+"""The loader: passes, epochs and the position. The framework adapters are thin layers on it."""
+
+import os
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import TransformError, UsageError
+from shardkit.options import whole
+from shardkit.reading.assembly import Batch, SampleFailure, Task
+from shardkit.reading.options import arrange
+from shardkit.reading.order import Step
+from shardkit.reading.pipeline import Pipeline
+from shardkit.reading.planner import Planner
+from shardkit.reading.worker import CHANNELS
+
+PEEK = 8  # a loop that ends within this many batches is no pass
+_SMALL_BYTES = 4_000_000  # a dataset that is decoded before a worker would have started
+_MAX_WORKERS = 16
+_READY_BYTES = 64_000_000
+
+Position = tuple[int, int]  # epoch, step
+
+
+def _usable_cores() -> int:
+    from joblib import cpu_count  # it knows about affinity and containers' quotas
+
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(cpu_count()) // max(1, int(neighbours) if neighbours.isdigit() else 1))
+
+
+def as_numpy(name: str, value: Any) -> Any:
+    return np.array(value, object) if name == "text" else value
+
+
+class Loader:
+    """An iterable of batches. Each pass is the next epoch, and gives this rank its share of every sample once."""
+
+    def __init__(
+        self, planner: Planner, convert: Callable[[str, Any], Any] = as_numpy, channels_first: bool = False
+    ) -> None:
+        self.planner, self._convert = planner, convert
+        self._assembler = planner.assembler(channels_first)
+        # Between passes the workers stay, with the next epoch's first batches ready.
+        self._parked: dict[Position, Pipeline] = {}
+        self._live: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        weakref.finalize(self, _close_all, self._live)
+        self.seek(planner.options.epoch, planner.options.start_step)
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, the same on every rank."""
+        return len(self.planner.order)
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """The samples that no epoch has, by reason: "unknown" or "too_long"."""
+        return dict(self.planner.table.left_out)
+
+    @property
+    def stripped(self) -> dict[str, int]:
+        """How often each unknown character is stripped from the labels."""
+        return dict(self.planner.table.stripped)
+
+    def seek(self, epoch: int, step: int = 0) -> None:
+        """Set where the next pass starts."""
+        epoch, step = whole("epoch", epoch, 0), whole("start_step", step, 0)
+        if step > len(self):
+            raise UsageError(f"start_step counts within an epoch, which has {len(self):,} steps; got {step:,}")
+        self._next = self._consumed = (epoch + 1, 0) if step == len(self) else (epoch, step)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A position that was restored within that epoch stays."""
+        self.seek(epoch, self._next[1] if epoch == self._next[0] else 0)
+
+    def _identity(self) -> dict[str, Any]:
+        planner, order = self.planner, self.planner.order
+        return {
+            "dataset": [member.fingerprint for member in planner.members],
+            "samples": list(order.counts),
+            "samples_per_epoch": list(order.shares),
+            "global_batch_size": order.batch,
+            "drop_remainder": bool(order.drop_remainder),
+            "shuffle": order.shuffle or "none",
+            "seed": order.seed,
+            "width_buckets": [self.planner.geometry.size[0], planner.geometry.max_width or 0]
+            if planner.by_width and self.planner.geometry.size
+            else [],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch consumed, as plain data. It is the same on every rank."""
+        return {"epoch": self._consumed[0], "step": self._consumed[1], **self._identity()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved position, on any number of ranks with the same global batch."""
+        for name, value in self._identity().items():
+            if state.get(name) != value:
+                raise UsageError(
+                    f"the state is from another {name.replace('_', ' ')}: {state.get(name)!r}, and here it is {value!r}. "
+                    "To start an epoch afresh with these settings, use set_epoch."
+                )
+        self.seek(state["epoch"], state["step"])
+
+    def close(self) -> None:
+        """Stop the workers now. Otherwise they stop when a loop breaks or the loader is dropped."""
+        self._parked.clear()
+        _close_all(self._live)
+
+    def _start(self, position: Position) -> Pipeline:
+        for stale in self._parked.values():
+            stale.close()
+        self._parked.clear()
+        options, order = self.planner.options, self.planner.order
+        workers = options.workers
+        if workers is None:
+            is_light = sum(order.shares) * order.sample_bytes // options.world_size < _SMALL_BYTES
+            decodes = "image" in self.planner.fields and not is_light
+            workers = min(_usable_cores(), _MAX_WORKERS) if decodes or options.transform else 0
+        height, width = options.size or (max(self.planner.table.ranges["height"]), None)
+        batch_bytes = options.batch_size * height * (width or 8 * height) * self.planner.geometry.channels
+        depth = max(CHANNELS * workers + 1, min(_READY_BYTES // batch_bytes, 32), 2)
+        pipeline = Pipeline(self._assembler, self.planner.tasks(*position), workers, depth)
+        self._live.add(pipeline)
+        return pipeline
+
+    def _blame(self, task: Task, failure: SampleFailure) -> TransformError:
+        entry = task.entries[failure.position]
+        path = self.planner.members[task.sources[failure.position]].path(entry["shard"], entry["record"])
+        return TransformError(
+            f"the transform failed on {path!r} (index {task.indices[failure.position]}):\n{failure.trace}"
+        )
+
+    def _result(self, task: Task | None, get: Callable[[], Batch]) -> Batch:
+        try:
+            return get()
+        except SampleFailure as failure:
+            assert task
+            raise self._blame(task, failure) from failure.cause
+
+    def example(self) -> Batch:
+        """Build a batch of one sample in this process, to learn what the transform returns."""
+        task = self.planner.task(0, Step(np.zeros(1, np.int64), np.zeros(1, np.int64)))
+        return self._result(task, lambda: self._assembler(task))
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        # A generator, so that an iterator that is never read does nothing.
+        epoch, first = self._consumed = self._next
+        pipeline: Pipeline | None = self._parked.pop((epoch, first), None)
+        if pipeline is None or pipeline.owner != os.getpid():
+            pipeline = self._start((epoch, first))
+        try:
+            for step in range(first + 1, len(self) + 1):
+                assert pipeline
+                task, future = pipeline.take()
+                batch = {name: self._convert(name, value) for name, value in self._result(task, future.result).items()}
+                self._consumed = epoch, step
+                if step == len(self):
+                    self._next = self._consumed = epoch + 1, 0
+                    if other := self._parked.pop(self._next, None):
+                        other.close()
+                    self._parked[self._next], pipeline = pipeline, None
+                elif step - first == PEEK + 1:
+                    self._next = epoch + 1, 0
+                yield arrange(self.planner.options.fields, batch)
+        finally:
+            if pipeline:
+                pipeline.close()
+
+
+def _close_all(pipelines: "weakref.WeakSet[Pipeline]") -> None:
+    for pipeline in list(pipelines):
+        pipeline.close()

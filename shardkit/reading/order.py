@@ -1,0 +1,175 @@
+"""Which samples make each step of an epoch. Pure functions of the seed, the epoch and the global batch size."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shardkit.arrays import Array, bounds, scramble
+from shardkit.errors import UsageError
+
+# These numbers are part of the order: a change to one changes every run's batches.
+_ROUNDS = 6
+_POOL_STEPS = 64
+_POOL_BYTES = 64_000_000
+_LANE_BYTES = 128_000, 1_000_000
+
+
+def permute(positions: Array, count: int, *seeds: object) -> Array:
+    """Look up positions in a seeded permutation of `range(count)`, which is never built (a Feistel network)."""
+    bits = max(count - 1, 255).bit_length()
+    if count <= 256:
+        return np.argsort(scramble(np.arange(count), *seeds))[positions]
+    values, todo = positions.astype(np.uint64), np.arange(len(positions))
+    while len(todo):
+        walked, low_bits = values[todo], bits // 2
+        for round in range(_ROUNDS):
+            high_bits = bits - low_bits
+            high, low = walked >> low_bits, walked & ((1 << low_bits) - 1)
+            walked = low << high_bits | high ^ scramble(low, round, *seeds) >> (64 - high_bits)
+            low_bits = high_bits
+        values[todo] = walked
+        todo = todo[walked >= count]
+    return values.astype(np.int64)
+
+
+def permute_blocks(positions: Array, count: int, block: int, *seeds: object) -> Array:
+    """As `permute`, keeping runs of `block` neighbours together. The runs start elsewhere for each seed."""
+    if block == 1:
+        return permute(positions, count, *seeds)
+    blocks, within = np.divmod(positions, block)
+    whole = blocks < count // block
+    blocks[whole] = permute(blocks[whole], count // block, *seeds)
+    shifted: Array = (blocks * block + within + int(scramble(np.zeros(1), *seeds)[0]) % count) % count
+    return shifted
+
+
+class Step(NamedTuple):
+    samples: Array  # numbers among the samples in use, member after member
+    draws: Array  # unique within an epoch, even where a mix repeats a sample
+
+
+@dataclass(frozen=True)
+class Order:
+    counts: tuple[int, ...]  # of the samples in each member
+    shares: tuple[int, ...]  # of an epoch; for a plain dataset, its count
+    batch: int  # over all ranks
+    drop_remainder: bool
+    shuffle: str | None  # "global" or "blocks"
+    seed: int
+    sample_bytes: int
+
+    @cached_property
+    def _total(self) -> int:
+        return sum(self.shares)
+
+    @cached_property
+    def _tail(self) -> list[int]:
+        """The sizes of the batches after the regular ones."""
+        rest = 0 if self.drop_remainder else self._total % self.batch
+        if 0 < 2 * rest < self.batch < self._total:
+            return [(self.batch + rest + 1) // 2, (self.batch + rest) // 2]
+        return [rest] if rest else []
+
+    @cached_property
+    def _regular(self) -> int:
+        return (self._total - sum(self._tail)) // self.batch
+
+    def __len__(self) -> int:
+        return self._regular + len(self._tail)
+
+    @property
+    def is_even(self) -> bool:
+        return not self._tail
+
+    def check(self, ranks: int) -> None:
+        if not len(self):
+            raise UsageError(
+                f"drop_remainder leaves no batch: {self._total:,} samples, and {self.batch:,} to a global batch"
+            )
+        if min(self._tail, default=ranks) < ranks:
+            raise UsageError(
+                f"the last batch of {self._total:,} samples has {min(self._tail)}, too few for {ranks} ranks. "
+                "Give drop_remainder=True, a larger batch_size or fewer ranks."
+            )
+
+    @cached_property
+    def _lane(self) -> int:
+        """Shuffled by blocks, each lane of this many slots of the batch reads blocks of its own.
+
+        So a rank needs only its own lanes' blocks, however many ranks there are.
+        """
+        return min(max(self.batch // 32, 1), 8) if self.shuffle == "blocks" else self.batch
+
+    @cached_property
+    def _pool_steps(self) -> int:
+        """The steps whose samples are planned, sorted by width and fetched together."""
+        if self.shuffle == "global":
+            return _POOL_STEPS
+        if self.shuffle is None:
+            return max(1, _POOL_BYTES // 4 // (self.batch * self.sample_bytes))
+        lane_bytes = min(max(_POOL_BYTES * self._lane // self.batch, _LANE_BYTES[0]), _LANE_BYTES[1])
+        # Short enough that a small dataset has many blocks.
+        return max(1, min(lane_bytes // (self._lane * self.sample_bytes), self._regular // 4))
+
+    def _resolve(self, positions: Array, epoch: int) -> Step:
+        block = self._lane * self._pool_steps if self.shuffle == "blocks" else 1
+        is_plain = self.counts == self.shares and len(self.counts) == 1
+        if self.shuffle is None and is_plain:
+            return Step(positions, positions)
+        epoch = epoch if self.shuffle else 0
+        draws = permute_blocks(positions.ravel(), self._total, block, "epoch", self.seed, epoch)
+        samples = draws if is_plain else self._draw(draws, epoch, block)
+        return Step(samples.reshape(positions.shape), draws.reshape(positions.shape))
+
+    def _draw(self, draws: Array, epoch: int, block: int) -> Array:
+        """Each member of a mix goes through all its samples before it repeats one, across epochs too."""
+        samples = np.empty_like(draws)
+        first_draws, first_samples = bounds(np.array(self.shares)), bounds(np.array(self.counts))
+        for member, (count, share) in enumerate(zip(self.counts, self.shares, strict=True)):
+            own = np.flatnonzero((first_draws[member] <= draws) & (draws < first_draws[member + 1]))
+            cycles, positions = np.divmod(epoch * share + draws[own] - first_draws[member], count)
+            # Cycles that lie wholly in this epoch use every sample, so they can share an order.
+            cycles[(cycles * count >= epoch * share) & ((cycles + 1) * count <= (epoch + 1) * share)] = -1
+            for cycle in np.unique(cycles).tolist():
+                at = cycles == cycle
+                found = permute_blocks(positions[at], count, block, "cycle", self.seed, member, cycle)
+                samples[own[at]] = first_samples[member] + found
+        return samples
+
+    def _pool(self, epoch: int, steps: Array, widths: Callable[[Array], Array] | None) -> list[Step]:
+        slots = np.arange(self.batch)
+        first_slots = slots - slots % self._lane
+        lane_sizes = np.minimum(self._lane, self.batch - first_slots)
+        pool = self._resolve(first_slots * self._regular + steps[:, None] * lane_sizes + slots % self._lane, epoch)
+        if self.shuffle == "blocks" or (self.shuffle and widths):
+            keys = scramble(pool.draws, "pool", self.seed, epoch)
+            if widths:
+                keys = widths(pool.samples).astype(np.uint64) << 32 | keys >> 32
+            turns = np.argsort(scramble(steps, "turn", self.seed, epoch))
+            cells = np.arange(keys.size).reshape(keys.shape)
+            for first in range(0, self.batch, self._lane):
+                lane = np.s_[:, first : first + self._lane]
+                ranked = cells[lane].ravel()[np.argsort(keys[lane].ravel(), kind="stable")]
+                cells[lane] = ranked.reshape(len(steps), -1)[turns]
+            pool = Step(pool.samples.take(cells), pool.draws.take(cells))
+        return list(map(Step, *pool))
+
+    def pools(self, epoch: int, first_step: int, widths: Callable[[Array], Array] | None) -> Iterator[list[Step]]:
+        """Yield the global batches from `first_step` on, a pool at a time. With `widths`, similar ones go together."""
+        size = self._pool_steps
+        if first_step < self._regular:
+            for start in range(first_step - first_step % size, self._regular, size):
+                steps = np.arange(start, min(start + size, self._regular))
+                yield self._pool(epoch, steps, widths)[max(first_step - start, 0) :]
+        if self._tail:
+            last = self._resolve(np.arange(self._regular * self.batch, self._total), epoch)
+            pieces = (np.split(column, np.cumsum(self._tail)[:-1]) for column in last)
+            yield list(map(Step, *pieces))[max(first_step - self._regular, 0) :]
+
+
+def own_share(step: Step, rank: int, ranks: int) -> Step:
+    own = slice(len(step.samples) * rank // ranks, len(step.samples) * (rank + 1) // ranks)
+    return Step(step.samples[own], step.draws[own])

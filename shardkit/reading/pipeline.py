@@ -1,0 +1,70 @@
+"""Keep batches ready, in order, ahead of the training loop."""
+
+import os
+import queue
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+import cloudpickle
+
+from shardkit.errors import UsageError
+from shardkit.reading.assembly import Assembler, Batch, Task
+from shardkit.reading.worker import Channel, spawn
+
+
+class Pipeline:
+    """Threads take tasks in turn, and each hands its own to a worker or, without workers, builds it."""
+
+    def __init__(self, assembler: Assembler, tasks: Iterator[Task], workers: int, depth: int) -> None:
+        self._tasks, self._turn, self._room = tasks, threading.Lock(), threading.Semaphore(depth)
+        self._ready: queue.SimpleQueue[tuple[Task | None, Future[Batch]]] = queue.SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._is_closed, self.owner = False, os.getpid()
+        builders: list[Callable[[Task], Batch]] = [] if workers else [assembler]
+        try:
+            setup = cloudpickle.dumps(assembler) if workers else b""
+        except Exception as error:
+            raise UsageError(
+                f"the transform cannot be sent to workers ({error}); workers=0 runs it in this process"
+            ) from error
+        for _ in range(workers):
+            process, channels = spawn(setup)
+            self._processes.append(process)
+            builders += channels
+        self._threads = [threading.Thread(target=self._feed, args=(build,), daemon=True) for build in builders]
+        for thread in self._threads:
+            thread.start()
+
+    def _feed(self, build: Callable[[Task], Batch]) -> None:
+        while self._room.acquire() and not self._is_closed:
+            task, future = None, Future[Batch]()
+            try:
+                with self._turn:
+                    try:
+                        task = next(self._tasks)
+                    finally:
+                        self._ready.put((task, future))
+                future.set_result(build(task))
+            except BaseException as error:
+                future.set_exception(error)
+                break
+        if isinstance(build, Channel):
+            build.close()
+
+    def take(self) -> tuple[Task | None, "Future[Batch]"]:
+        """Return the next task and its result. The task is None if planning it failed."""
+        item = self._ready.get()
+        self._room.release()
+        return item
+
+    def close(self) -> None:
+        if self._is_closed or self.owner != os.getpid():
+            return
+        self._is_closed = True
+        self._room.release(len(self._threads))
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()

@@ -1,0 +1,161 @@
+"""A process that builds batches, and the channels through which a loader reaches it.
+
+Workers are fresh interpreters: nothing is forked from a process that runs TensorFlow, and the
+caller's script is not imported again. Images come back through a nameless memory file for each
+channel, which needs no room in /dev/shm and vanishes with the last process that holds it.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from math import prod
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from shardkit.arrays import Array
+from shardkit.errors import ShardkitError, WorkerError
+from shardkit.processes import die_with
+from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
+
+# Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
+_BOOT = (
+    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); path, *rest = json.loads(sys.argv[1]); "
+    "sys.path[:] = path; from shardkit.reading.worker import serve; serve(*rest)"
+)
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+CHANNELS = 2  # so that the next task is waiting when one is done
+
+
+def _memory_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("shardkit-batch")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class _Canvas:
+    """The worker's view of a memory file."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd, self._bytes = fd, np.empty(0, np.uint8)
+
+    def allocate(self, shape: tuple[int, ...], kind: Any) -> Array:
+        size = prod(shape) * np.dtype(kind).itemsize
+        if size > len(self._bytes):
+            os.ftruncate(self._fd, size)
+            self._bytes = np.frombuffer(mmap.mmap(self._fd, size), np.uint8)
+        return self._bytes[:size].view(kind).reshape(shape)
+
+
+def _portable(error: BaseException | None) -> BaseException | None:
+    try:
+        copy: BaseException | None = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return None
+    return copy
+
+
+def _answer(assembler: Assembler, task: Task, canvas: _Canvas) -> bytes:
+    try:
+        batch = assembler(task, canvas.allocate)
+    except SampleFailure as failure:
+        return bytes(cloudpickle.dumps(SampleFailure(failure.position, failure.trace, _portable(failure.cause))))
+    except ShardkitError as error:
+        return pickle.dumps(error)
+    except Exception:
+        return pickle.dumps(WorkerError(f"a worker failed:\n{traceback.format_exc()}"))
+    if "image" in batch:
+        batch["image"] = batch["image"].shape, batch["image"].dtype.str
+    return pickle.dumps(batch, 5)
+
+
+def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
+    die_with(parent)
+    canvases = {Connection(socket): _Canvas(memory) for socket, memory in channels}
+    assembler: Assembler | None = None
+    failure = b""
+    try:
+        assembler = pickle.loads(os.pread(setup, os.fstat(setup).st_size, 0))
+    except Exception as error:
+        failure = pickle.dumps(
+            WorkerError(f"a worker cannot load the transform ({error!r}); workers=0 runs it in this process")
+        )
+    turns = list(canvases)
+    try:
+        while True:
+            ready = wait(turns)
+            connection = next(one for one in turns if one in ready)
+            task = connection.recv()
+            connection.send_bytes(_answer(assembler, task, canvases[connection]) if assembler else failure)
+            turns.remove(connection)
+            turns.append(connection)
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+class Channel:
+    """Carries one task at a time. Its thread closes it."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", connection: Connection, memory: int) -> None:
+        self._process, self._connection, self._memory = process, connection, memory
+
+    def close(self) -> None:
+        self._connection.close()
+        os.close(self._memory)
+
+    def __call__(self, task: Task) -> Batch:
+        try:
+            self._connection.send_bytes(pickle.dumps(task, 5))
+            answer = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            self._process.kill()
+            status = self._process.wait()
+            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+            raise WorkerError(
+                f"a loader's worker ended {how}: killed for lack of memory, perhaps, or crashed in the transform."
+            ) from None
+        batch: Batch | ShardkitError = pickle.loads(answer)
+        if isinstance(batch, ShardkitError):
+            raise batch
+        if "image" in batch:
+            # A copy of its own, so that a batch that the caller keeps is never overwritten.
+            image = batch["image"] = np.empty(*batch["image"])
+            view, done = image.data.cast("B"), 0
+            while done < len(view):
+                done += os.preadv(self._memory, [view[done:]], done)
+        return batch
+
+
+def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel]]:
+    """Start a worker with a pickled assembler."""
+    pipes, memories = [Pipe() for _ in range(CHANNELS)], [_memory_file() for _ in range(CHANNELS)]
+    theirs = [(far.fileno(), memory) for (_, far), memory in zip(pipes, memories, strict=True)]
+    with open(_memory_file(), "wb") as file:
+        file.write(setup)
+        file.flush()
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _BOOT,
+                json.dumps([list(map(str, sys.path)), os.getpid(), file.fileno(), theirs]),
+            ],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[file.fileno(), *(fd for pair in theirs for fd in pair)],
+            env={**os.environ, **_ONE_THREAD},
+        )
+    for _, far in pipes:
+        far.close()
+    return process, [Channel(process, near, memory) for (near, _), memory in zip(pipes, memories, strict=True)]
