@@ -10,10 +10,10 @@ import argparse
 import os
 from pathlib import Path
 
-from bench import writing
+from bench import reading, remote, writing
 from bench.harness import Bench
 
-SUITES = {suite.__name__.replace("_", "-"): suite for module in (writing,) for suite in module.SUITES}
+SUITES = {suite.__name__.replace("_", "-"): suite for module in (writing, remote, reading) for suite in module.SUITES}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardkit.reading.geometry import preprocess
     from shardkit.reading.keras_callback import KerasCheckpoint as KerasCheckpoint
     from shardkit.reading.loader import Loader
+    from shardkit.reports.check import CheckReport, check, stat
     from shardkit.writing.api import write
     from shardkit.writing.report import Report
 
@@ -22,19 +23,25 @@ __version__ = "0.1.0"
 # KerasCheckpoint is left out, or `import *` would load Keras.
 __all__ = [
     "Alphabet",
+    "CheckReport",
     "Dataset",
     "Loader",
     "Mix",
     "Report",
     "Sample",
     "ShardkitError",
+    "check",
     "mix",
     "open",
     "preprocess",
+    "stat",
     "write",
 ]
 
 _HOMES = {
+    "CheckReport": "reports.check",
+    "check": "reports.check",
+    "stat": "reports.check",
     "Alphabet": "alphabet",
     "Dataset": "reading.dataset",
     "KerasCheckpoint": "reading.keras_callback",

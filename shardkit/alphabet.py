@@ -88,7 +88,8 @@ class Alphabet:
     def save(self, file: Location) -> None:
         folder, name = connect_parent(file)
         text = json.dumps({"characters": self.characters, "blank": self.blank}, ensure_ascii=False)
-        folder.put_loose(name, text.encode() + b"\n")
+        with folder.create_loose(name) as saved:
+            saved.write(text.encode() + b"\n")
 
     @classmethod
     def load(cls, file: Location) -> "Alphabet":

@@ -42,6 +42,13 @@ def _write(arguments: dict[str, Any]) -> int:
     return 0
 
 
+def _check(arguments: dict[str, Any]) -> int:
+    as_json = arguments.pop("json", False)
+    report = shardkit.check(**arguments)
+    _show(report, as_json)
+    return 0 if report.ok else 1
+
+
 def _ls(arguments: dict[str, Any]) -> int:
     from shardkit.reading.listing import listing
 
@@ -100,6 +107,13 @@ def _add_write_options(parser: argparse.ArgumentParser) -> None:
     add("--cluster", metavar="ADDRESS", help="run on this Dask scheduler's workers")
 
 
+def _add_check_options(parser: argparse.ArgumentParser) -> None:
+    _add_manifest_options(parser)
+    parser.add_argument(
+        "--list", dest="list_file", metavar="FILE", help="write every bad or repeated row to a new file"
+    )
+
+
 def _add_ls_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("location", metavar="OUT", help="the folder or URL of the dataset")
     parser.add_argument("--split", metavar="NAME", help="default: every split")
@@ -107,6 +121,7 @@ def _add_ls_options(parser: argparse.ArgumentParser) -> None:
 
 _COMMANDS = {
     "write": ("check images and write them as shards; run it again to resume", _add_write_options, _write),
+    "check": ("find missing, empty and repeated images without reading any", _add_check_options, _check),
     "ls": ("print one JSON line per sample", _add_ls_options, _ls),
 }
 

@@ -79,6 +79,7 @@ class Fault(IntEnum):
     DAMAGED = 9
     BAD_ROW = 10
     BAD_LABEL = 11
+    REPEATED = 12  # only `check` reports it; `write` keeps such a row
 
     @property
     def reason(self) -> str:
@@ -100,6 +101,7 @@ _DETAILS = {
     Fault.TRUNCATED: "the image is cut short",
     Fault.DAMAGED: "the image data is damaged",
     Fault.BAD_ROW: "the line does not have the layout of the other rows",
+    Fault.REPEATED: "an earlier row has the same path",
     Fault.BAD_LABEL: "the label is not of the kind that the other rows have",
 }
 

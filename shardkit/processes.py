@@ -5,6 +5,11 @@ import signal
 import threading
 import time
 
+# A worker has one core to itself.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+
 
 def die_with(parent: int) -> None:
     """Leave Ctrl-C to the parent, and exit as soon as the parent is gone, however it went."""

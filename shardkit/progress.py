@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 
 def bar(description: str, quiet: bool, total: int | None = None, done: int = 0) -> "tqdm[Any]":
-    """Return a bar of rows on stderr. In a log file it is redrawn seldom. One with no total shows only if it is slow."""
+    """Return a bar of rows on stderr, seldom redrawn in a log file. One with no total shows only if it is slow."""
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         desc=description,

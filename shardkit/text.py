@@ -14,9 +14,9 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 
 def _is_public(parameter: str) -> bool:
-    name, _, value = parameter.rpartition("=")
+    name, _, value = parameter.partition("=")
     # Every CDN has its own name for a signature, but none is short.
-    return not SECRET_NAME.search(name) and (len(value) < 16 or bool(_NAMES_IMAGE.search(value)))
+    return not SECRET_NAME.search(name) and (len(value or name) < 16 or bool(_NAMES_IMAGE.search(value)))
 
 
 def redact(location: str) -> str:

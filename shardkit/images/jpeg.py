@@ -63,13 +63,18 @@ def complaint(data: bytes) -> str:
     return ""
 
 
-def _recheck(data: bytes, header: Header) -> str:
-    """Decode again without the oddities that harm nothing: the decoder reports only its first complaint."""
+def tidied(data: bytes, header: Header) -> bytes:
+    """Return a JPEG without the oddities in its header, which harm nothing."""
     scan = bytearray(data[header.scan :])
     size = 2 + int.from_bytes(scan[2:4], "big")
     if not header.progressive and size <= len(scan):
         scan[size - 3 : size] = b"\x00\x3f\x00"  # some cameras leave these fixed fields empty
-    tidy = header.tables + scan
+    return header.tables + scan
+
+
+def _recheck(data: bytes, header: Header) -> str:
+    """Decode again without harmless oddities, since the decoder reports only its first complaint."""
+    tidy = tidied(data, header)
     said = complaint(tidy)
     if not (stray := _STRAY_BYTES.search(said)):
         return said

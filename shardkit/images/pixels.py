@@ -6,6 +6,7 @@ import simplejpeg
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
+from shardkit.images import jpeg
 from shardkit.images.common import JPEG, PNG, RAW, Stored
 
 _JPEG_MAX_SIDE = 65500
@@ -22,7 +23,13 @@ def with_channels(pixels: Array, channels: int) -> Array:
 def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Array:
     """Return a checked image as height x width x channels, grey or RGB. Raw pixels come read-only."""
     if form == JPEG:
-        pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=False)
+        space = "GRAY" if channels == 1 else "RGB"
+        try:
+            pixels: Array = simplejpeg.decode_jpeg(data, space, strict=False)
+        except ValueError:  # it is strict about the header all the same
+            if (header := jpeg.walk(data)) is None:
+                raise BadImage(Fault.DAMAGED) from None
+            pixels = simplejpeg.decode_jpeg(jpeg.tidied(data, header), space, strict=False)
         return pixels
     if form == RAW:
         return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)

@@ -9,7 +9,7 @@ from shardkit.errors import ManifestError, UsageError
 from shardkit.manifest import dialects, lines
 from shardkit.manifest.labels import Census
 from shardkit.manifest.rows import Rows
-from shardkit.storage import Location, Options, connect, connect_parent
+from shardkit.storage import Location, Options, Root, connect_parent, connect_root
 from shardkit.text import excerpt, redact
 
 __all__ = ["Manifest", "Rows", "manifests_at"]
@@ -24,7 +24,7 @@ class Manifest:
         self._folder, self._file = connect_parent(location, options)
         self._encoding = encoding
         self.name = self._folder.locate(self._file)
-        self.root = self._folder if root is None else connect(root, options)
+        self.root = Root(self._folder, options) if root is None else connect_root(root, options)
         self.digest = hashlib.sha256()
         self.census = Census(self.name, labels)
         self.dialect = ""
@@ -38,7 +38,7 @@ class Manifest:
                     yield chunk
         except OSError as error:
             raise ManifestError(
-                f"cannot read the manifest {self.name}: {error.strerror}. Give the path of a text file that lists images."
+                f"cannot read the manifest {self.name}: {error.strerror}. Give a text file that lists images."
             ) from None
 
     def rows(self) -> Iterator[Rows]:

@@ -107,7 +107,7 @@ class DiskCache:
         held |= fresh
         pieces: list[bytes | Fault] = []
         for (_, start, stop), need in zip(wanted, needs, strict=True):
-            whole = b"".join(data for chunk in need if isinstance(data := held[chunk], bytes))
+            whole = b"".join(part for part in map(held.get, need) if isinstance(part, bytes))
             first = held[need[0]]
             pieces.append(first if isinstance(first, Fault) else whole[start % CHUNK :][: stop - start])
         return pieces

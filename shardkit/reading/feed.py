@@ -99,7 +99,7 @@ def mix(
     """Draw from several datasets by weight; by default, in proportion to their sizes.
 
     An epoch has as many samples as all of them together, unless `samples_per_epoch` says
-    otherwise. Each dataset goes through all its samples before it repeats one.
+    otherwise. By each epoch's end, a dataset's samples have come equally often, give or take one.
     """
     if (
         isinstance(datasets, Feed)

@@ -26,7 +26,7 @@ class Geometry:
             return widths
         if self.size[1]:
             return np.full(np.shape(widths), self.size[1])
-        return pixels.scaled_width(heights, widths, self.size[0]).clip(max=self.max_width)
+        return pixels.scaled_width(heights, widths, self.size[0]).clip(max=self.max_width or 2**31)
 
     def height(self, heights: Array) -> int:
         if self.size is None and heights.min() != heights.max():
@@ -72,6 +72,6 @@ def as_image(array: Array) -> Array:
     image = array[:, :, None] if array.ndim == 2 else array
     if image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size or image.dtype not in (np.uint8, np.float32):
         raise UsageError(
-            f"an image is height x width x 1 or 3 channels, of uint8 or float32; got {array.dtype} of shape {array.shape}"
+            f"an image is height x width x 1 or 3 channels, of uint8 or float32; got {array.dtype} {array.shape}"
         )
     return np.ascontiguousarray(image)

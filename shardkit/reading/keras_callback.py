@@ -77,5 +77,6 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         with path.open("rb") as file:
             os.fsync(file.fileno())
         state = self._loader.state_dict() | {"epoch": epoch, "step": step}
-        self._store.put_loose(_POSITION, json.dumps({"weights": name, "loader": state}).encode())
+        with self._store.create_loose(_POSITION) as position:
+            position.write(json.dumps({"weights": name, "loader": state}).encode())
         self._store.remove([old for old in self._store.list() if _WEIGHTS.fullmatch(old) and old != name])

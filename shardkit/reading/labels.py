@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,7 +93,7 @@ class Labelling:
         ids, counts = without_unknown(ids, counts)
         points = code_points(self.alphabet.characters)[ids - (self.alphabet.blank == "first")]
         whole, edges = points.tobytes().decode("utf-32-le"), bounds(counts).tolist()
-        return [whole[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+        return [whole[start:stop] for start, stop in pairwise(edges)]
 
 
 def per_text(flags: Array, counts: Array) -> Array:

@@ -20,6 +20,7 @@ def listing(location: Location, split: str | None = None, storage_options: Optio
         shards = ShardSet(store, index.splits[name].shards)
         for number, columns in enumerate(shards.sidecars(range(len(shards.names)))):
             labels = texts(columns["labels"].tobytes(), columns["label_length"])
+            targets: Iterator[str]
             if index.labels == "text":
                 targets = map(json_string, labels)
             else:

@@ -98,7 +98,7 @@ class Loader:
         for name, value in self._identity().items():
             if state.get(name) != value:
                 raise UsageError(
-                    f"the state is from another {name.replace('_', ' ')}: {state.get(name)!r}, and here it is {value!r}. "
+                    f"the state does not fit: its {name} is {state.get(name)!r}, and here it is {value!r}. "
                     "To start an epoch afresh with these settings, use set_epoch."
                 )
         self.seek(state["epoch"], state["step"])

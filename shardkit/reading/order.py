@@ -22,7 +22,8 @@ def permute(positions: Array, count: int, *seeds: object) -> Array:
     bits = max(count - 1, 255).bit_length()
     if count <= 256:
         return np.argsort(scramble(np.arange(count), *seeds))[positions]
-    values, todo = positions.astype(np.uint64), np.arange(len(positions))
+    values: Array = positions.astype(np.uint64)
+    todo = np.arange(len(positions))
     while len(todo):
         walked, low_bits = values[todo], bits // 2
         for round in range(_ROUNDS):
@@ -125,7 +126,7 @@ class Order:
         return Step(samples.reshape(positions.shape), draws.reshape(positions.shape))
 
     def _draw(self, draws: Array, epoch: int, block: int) -> Array:
-        """Each member of a mix goes through all its samples before it repeats one, across epochs too."""
+        """By each epoch's end, a member of a mix has given its samples equally often, give or take one."""
         samples = np.empty_like(draws)
         first_draws, first_samples = bounds(np.array(self.shares)), bounds(np.array(self.counts))
         for member, (count, share) in enumerate(zip(self.counts, self.shares, strict=True)):

@@ -4,6 +4,7 @@ import os
 import queue
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
@@ -12,6 +13,8 @@ import cloudpickle
 from shardkit.errors import UsageError
 from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.worker import Channel, spawn
+
+_JOIN_SECONDS = 2
 
 
 class Pipeline:
@@ -68,3 +71,8 @@ class Pipeline:
             process.kill()
         for process in self._processes:
             process.wait()
+        # A thread that is still inside a codec when Python exits would abort the process.
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))

@@ -43,8 +43,8 @@ class Planner:
         if "image" in self.fields and not options.transform:
             self.geometry.height(np.array(sorted(table.ranges["height"])))
         is_local = all(member.shards.store.is_local for member in members)
-        shuffle = options.shuffle if options.shuffle is not None else self.is_mix or members[0].split == "train"
-        shuffle = ("global" if is_local else "blocks") if shuffle is True else shuffle or None
+        asked = options.shuffle if options.shuffle is not None else self.is_mix or members[0].split == "train"
+        shuffle = asked if isinstance(asked, str) else ("global" if is_local else "blocks") if asked else None
         shards = [shard for member in members for shard in member.shards.shards]
         self.order = Order(
             counts=tuple(table.counts),

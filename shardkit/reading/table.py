@@ -97,8 +97,9 @@ class Table:
                 record = int(affected.argmax())
                 text = texts(data.tobytes(), columns["label_length"])[record]
                 raise LabelError(
-                    f"{chr(points[unknown.argmax()])!r} in {excerpt(text)}, the label of {excerpt(member.path(shard, record))}, "
-                    "is not in the alphabet. Open the dataset with unknown='strip' or 'skip', or with fold_case=True."
+                    f"{chr(points[unknown.argmax()])!r} in {excerpt(text)} is not in the alphabet "
+                    f"(the label of {excerpt(member.path(shard, record))}). "
+                    "Open the dataset with unknown='strip' or 'skip', or with fold_case=True."
                 )
             if labelling.unknown == "skip":
                 keep = ~affected

@@ -37,49 +37,24 @@ def _signature(loader: Loader) -> Any:
     return arrange(planner.options.fields, specs)
 
 
-def _with_cardinality(dataset: Any, loader: Loader, was_short: list[bool]) -> Any:
-    """Declare an epoch's length, yet let a pass that was restored in mid-epoch end early.
-
-    TensorFlow lets nothing end a dataset of known length early but an out-of-range error, which
-    Python loops and Keras take as the end.
-    """
-
-    def end() -> bool:
-        if was_short[0]:
-            raise StopIteration
-        return False
-
-    empty = dataset.take(0)
-    ending = tf.data.Dataset.from_tensors(0).filter(lambda _: tf.reshape(tf.numpy_function(end, [], tf.bool), []))
-    return dataset.concatenate(ending.flat_map(lambda _: empty)).apply(
-        tf.data.experimental.assert_cardinality(len(loader))
-    )
-
-
 def as_dataset(planner: Planner) -> Any:
-    loader, was_short = Loader(planner), [False]
+    loader, ran_out = Loader(planner), False
 
     def one_pass() -> Iterator[Any]:
-        steps = 0
-        for batch in loader:
-            steps += 1
-            yield batch
-        was_short[0] = steps < len(loader)
+        nonlocal ran_out
+        if not ran_out:
+            yield from loader
+        ran_out = not ran_out
 
-    dataset = tf.data.Dataset.from_generator(one_pass, output_signature=_signature(loader))
-    starts_whole = loader.state_dict()["step"] == 0
+    # `repeat` then `take` makes the length known, and unlike `assert_cardinality` lets a pass that starts in
+    # mid-epoch end early. Only such a pass runs out; `repeat` at once asks for another, and stops when that is empty.
+    passes = tf.data.Dataset.from_generator(one_pass, output_signature=_signature(loader)).repeat()
     options = tf.data.Options()
     # The loader has taken this rank's share, and has batches ready; a prefetch here would only blur its position.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     options.experimental_optimization.inject_prefetch = False
-    dataset = (_with_cardinality(dataset, loader, was_short) if starts_whole else dataset).with_options(options)
-    if not starts_whole:
-        # Keras asks this. Without an answer it would take the short first pass as the length of every epoch.
-        dataset.cardinality = lambda: tf.constant(len(loader), tf.int64)
+    dataset = passes.take(len(loader)).with_options(options)
     dataset.loader = loader
-    dataset.state_dict, dataset.load_state_dict, dataset.set_epoch = (
-        loader.state_dict,
-        loader.load_state_dict,
-        loader.set_epoch,
-    )
+    for name in "state_dict", "load_state_dict", "set_epoch":
+        setattr(dataset, name, getattr(loader, name))
     return dataset

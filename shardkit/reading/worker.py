@@ -23,16 +23,13 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import die_with
+from shardkit.processes import ONE_THREAD, die_with
 from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
 
 # Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
 _BOOT = (
     "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); path, *rest = json.loads(sys.argv[1]); "
     "sys.path[:] = path; from shardkit.reading.worker import serve; serve(*rest)"
-)
-_ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
 )
 CHANNELS = 2  # so that the next task is waiting when one is done
 
@@ -55,7 +52,7 @@ class _Canvas:
         if size > len(self._bytes):
             os.ftruncate(self._fd, size)
             self._bytes = np.frombuffer(mmap.mmap(self._fd, size), np.uint8)
-        return self._bytes[:size].view(kind).reshape(shape)
+        return np.ndarray(shape, kind, self._bytes)
 
 
 def _portable(error: BaseException | None) -> BaseException | None:
@@ -154,7 +151,7 @@ def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel]]:
             ],
             stdin=subprocess.DEVNULL,
             pass_fds=[file.fileno(), *(fd for pair in theirs for fd in pair)],
-            env={**os.environ, **_ONE_THREAD},
+            env={**os.environ, **ONE_THREAD},
         )
     for _, far in pipes:
         far.close()

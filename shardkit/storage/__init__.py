@@ -4,20 +4,46 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardkit.storage.address import Address
 from shardkit.storage.base import PRIVATE, TEMPORARY, Store
 from shardkit.storage.local import LocalStore
+from shardkit.storage.root import Root, store_at
 
-__all__ = ["PRIVATE", "TEMPORARY", "LocalStore", "Location", "Options", "Store", "connect", "connect_parent"]
+__all__ = [
+    "PRIVATE",
+    "TEMPORARY",
+    "LocalStore",
+    "Location",
+    "Options",
+    "Root",
+    "Store",
+    "connect",
+    "connect_parent",
+    "connect_root",
+]
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 
 def connect(folder: Location, options: Options = None) -> Store:
-    return LocalStore(os.path.expanduser(folder))
+    return store_at(Address.parse(folder), options)
 
 
 def connect_parent(file: Location, options: Options = None) -> tuple[Store, str]:
     """Return the folder that holds a file, and the file's name in it."""
-    folder, name = os.path.split(os.path.abspath(os.path.expanduser(file)))
-    return LocalStore(folder), name
+    folder, name = Address.parse(file).parent()
+    return store_at(folder, options), name
+
+
+def connect_root(folder: Location, options: Options = None) -> Root:
+    """As `connect`, for images. A zip or tar file stands for the folder that it holds."""
+    address = Address.parse(folder)
+    kind = address.path.rpartition(".")[2].lower()
+    if (
+        kind in ("zip", "tar")
+        and not address.inner
+        and not (address.protocol == "file" and os.path.isdir(address.path))
+    ):
+        address = Address(kind, f"{kind}://", "", inner=address)
+    return Root(store_at(address, options), options)

@@ -1,16 +1,17 @@
 """The storage interface. Calls take batches, and never mistake an outage for a missing file."""
 
+import logging
 import os
 import random
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import IO, Any, TypeVar
 
 from shardkit.errors import Fault, StorageError, UsageError
-from shardkit.text import redact, redact_within
+from shardkit.text import printable, redact, redact_within
 
 MAX_FILE_BYTES = 256_000_000
 PRIVATE = "__shardkit__"
@@ -18,6 +19,7 @@ TEMPORARY = f"{PRIVATE}/tmp"
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Page = tuple[list[tuple[str, int]], str | None]  # names with sizes, and the token of the next page
 Range = tuple[str, int, int]
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
 Attempt = Generator[tuple[int, T | Fault | Exception], None, None]
@@ -25,6 +27,9 @@ Attempt = Generator[tuple[int, T | Fault | Exception], None, None]
 # A vanished mount says "no such file", and an expired key says "forbidden".
 _DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
 _FAILURES_IN_A_ROW = 32
+_WARN_SECONDS = 5
+
+logger = logging.getLogger("shardkit")
 
 
 class Patience:
@@ -32,6 +37,7 @@ class Patience:
 
     def __init__(self, store: "Store") -> None:
         self._store = store
+        self._has_warned = False
         self.reset()
 
     def reset(self) -> None:
@@ -45,6 +51,11 @@ class Patience:
                 f"{self._store} still fails after {waited:.0f} s of retries: {cause}. "
                 "Run the same command again when it is back."
             ) from None
+        if waited > _WARN_SECONDS and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "shardkit: retrying %s for up to %.0f s: %s", self._store, self._store.patience, printable(cause)
+            )
         time.sleep(min(self._pause * random.uniform(0.5, 1), self._store.patience - waited))
         self._pause = min(self._pause * 2, 5)
 
@@ -53,6 +64,7 @@ class Store(ABC):
     """A folder anywhere. Names are literal paths below it, never patterns. Instances can be pickled."""
 
     is_local = False
+    is_shareable = True  # other processes see the same files
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -118,9 +130,15 @@ class Store(ABC):
         with self.create(name, durable=durable) as file:
             file.write(data)
 
-    def put_loose(self, name: str, data: bytes) -> None:
-        """As `put`, in a folder that is no dataset and should get no private folder."""
-        self.put(name, data)
+    def pages(self, requests: Sequence[tuple[str, str]]) -> Sequence[Page | None]:
+        """List a page for each (folder, token); the first token is empty. None where the store cannot or may not."""
+        return [None] * len(requests)
+
+    @contextmanager
+    def create_loose(self, name: str) -> Iterator[IO[bytes]]:
+        """As `create`, in a folder that is no dataset and should be left with no private folder."""
+        with self.create(name) as file:
+            yield file
         for folder in TEMPORARY, PRIVATE:
             self.prune(folder)
 
@@ -134,21 +152,22 @@ class Store(ABC):
         while todo:
             settled = bytearray(len(todo))
             doubts: dict[int, Fault] = {}
-            cause, streak = "", 0
+            cause, streak, first_failure = "", 0, 0.0
             with closing(attempt([items[position] for position in todo])) as outcomes:
                 for at, outcome in outcomes:
                     if isinstance(outcome, Exception):
                         item = items[todo[at]]
                         cause = f"{redact(item if isinstance(item, str) else item[0])}: {self.explain(outcome)}"
                         streak += 1
-                        if streak >= _FAILURES_IN_A_ROW:
+                        first_failure = first_failure if streak > 1 else time.monotonic()
+                        if streak >= _FAILURES_IN_A_ROW or time.monotonic() - first_failure > self.patience / 4:
                             break
                     elif witnesses and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
                         doubts[at] = outcome
                     else:
                         settled[at], streak = 1, 0
                         yield todo[at], outcome
-            if doubts and (trouble := self._consult(witnesses, [items[todo[at]] for at in doubts])):
+            if doubts and (trouble := self._consult(attempt, witnesses, [items[todo[at]] for at in doubts])):
                 cause = trouble
                 doubted.clear()
             else:
@@ -164,7 +183,9 @@ class Store(ABC):
             if cause:
                 patience.wait(cause)
 
-    def _consult(self, witnesses: Sequence[str], names: Sequence[str]) -> str:
+    def _consult(
+        self, attempt: Callable[[Sequence[str]], Attempt[T]], witnesses: Sequence[str], names: Sequence[str]
+    ) -> str:
         """Say what is wrong with the good files nearest to `names`, which are likeliest to share their mount."""
         nearest = set()
         for name in names:
@@ -173,12 +194,12 @@ class Store(ABC):
             nearest.add(max((len(os.path.commonprefix([name, other])), other) for other in neighbours)[1])
         asked = sorted(nearest)
         asked = asked[:: len(asked) // 4 + 1]
-        with closing(self._read(asked)) as outcomes:
+        with closing(attempt(asked)) as outcomes:
             for at, outcome in outcomes:
-                if not isinstance(outcome, bytes):
+                if isinstance(outcome, Fault | Exception):
                     answer = outcome.detail if isinstance(outcome, Fault) else self.explain(outcome)
                     return (
-                        f"{redact(asked[at])} was read before and now gives '{answer}', "
+                        f"{redact(asked[at])} was there before and now gives '{answer}', "
                         "as when a mount has gone away or a key has expired"
                     )
         return ""

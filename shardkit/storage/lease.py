@@ -117,6 +117,8 @@ def hold(store: Store) -> Iterator[Lease]:
         with suppress(ShardkitError):
             if heart.is_alive():
                 heart.join(BEAT_SECONDS)
+            if heart.ident and store.exists(lease.name):
+                store.clear(TEMPORARY)  # what killed workers left
             store.remove([lease.name + ".beat", lease.name])
             for folder in FOLDER, TEMPORARY, PRIVATE:
                 store.prune(folder)

@@ -35,7 +35,7 @@ class Stretch:
 
 @dataclass
 class Assignment:
-    """Consecutive shards for one gather task. With their rejects, they hold all keys from the last one's up to `end`."""
+    """Consecutive shards for one gather task. With their rejects, they take the run's keys on up to `end`."""
 
     first_shard: int
     shards: list[list[Stretch]] = field(default_factory=lambda: [[]])

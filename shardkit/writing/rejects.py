@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import IO
 
 import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import Fault, TooManyRejects
-from shardkit.text import counted, excerpt, redact, redact_within
+from shardkit.text import counted, excerpt, json_line, redact, redact_within
 from shardkit.writing.spool import Spool
 
 _BLOCK = 4096
@@ -43,11 +44,15 @@ def listed(spool: Spool, rejects: Array, first_row: int = 0) -> Iterator[Reject]
                 yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
 
 
+def write_list(file: IO[bytes], rejects: Iterator[Reject]) -> None:
+    file.writelines(json_line(vars(reject)).encode() + b"\n" for reject in rejects)
+
+
 def by_reason(rejects: Array) -> dict[str, int]:
     return {Fault(code).reason: int(count) for code, count in enumerate(np.bincount(rejects["fault"])) if count}
 
 
-def _advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
+def advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
     if alike[0].reason not in (Fault.MISSING.reason, Fault.FORBIDDEN.reason):
         return ""
     root = next(manifest.root for manifest in spool.manifests if manifest.name == alike[0].manifest)
@@ -68,5 +73,5 @@ def too_many(spool: Spool, rejects: Array, tolerated: int | None) -> TooManyReje
         verdict = f"{len(rejects):,} of {counted(len(spool), 'row')} are bad so far, and {tolerated:,} are tolerated"
         fix = "Mend them, or allow more with --max-bad; the same command then resumes."
     examples = "".join(f"  {reject}\n" for reject in alike[:3])
-    advice = _advice(spool, alike, tolerated is None) + fix
-    return TooManyRejects(f"{verdict}. For {count:,} of them the reason is the same:\n{examples}{advice}".rstrip())
+    hint = advice(spool, alike, tolerated is None) + fix
+    return TooManyRejects(f"{verdict}. For {count:,} of them the reason is the same:\n{examples}{hint}".rstrip())

@@ -18,7 +18,6 @@ from shardkit.index import Index, Run, Split
 from shardkit.options import Layout, tolerated_rejects
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
-from shardkit.text import json_line
 from shardkit.writing import rejects, vocabulary
 from shardkit.writing.gather import REJECT, Finished
 from shardkit.writing.job import Job
@@ -175,8 +174,7 @@ class Writer:
         if not len(bad):
             return None
         with self._out.create(job.place(f"{PRIVATE}/{rejects_name(job.split)}")) as file:
-            for reject in rejects.listed(self._spool, bad, job.first_row):
-                file.write(json_line(vars(reject)).encode() + b"\n")
+            rejects.write_list(file, rejects.listed(self._spool, bad, job.first_row))
         return rejects_name(job.split)
 
     def _report(self, index: Index, run: Run, first: list[rejects.Reject], *, resumed: bool, unchanged: bool) -> Report:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.images.common import Stored
-from shardkit.storage import Store
+from shardkit.storage import Root
 
 _BATCH_BYTES = 1_500_000
 
@@ -18,7 +18,7 @@ def file_names(paths: list[bytes]) -> list[str]:
 
 @dataclass(frozen=True)
 class Source:
-    root: Store
+    root: Root
     witnesses: tuple[str, ...] = ()
 
     def images(self, paths: list[bytes], recipe: Recipe) -> Iterator[tuple[int, Stored | Fault]]:

@@ -1,29 +1,25 @@
-"""Run tasks through joblib. Only this module knows it."""
+"""Run tasks through joblib."""
 
 import os
 import signal
-import uuid
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any
 
 import joblib
+from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import die_with
+from shardkit.processes import ONE_THREAD, die_with
+from shardkit.writing.backend import Backend, Submit
 
 # (tag, function, arguments). The tag comes back with the result.
 Task = tuple[Any, Callable[..., Any], tuple[Any, ...]]
 _WORTH_PROCESSES = 0.7  # seconds of work; starting workers costs about half of that
-
-
-def _start_worker(parent: int, run: str) -> None:
-    """`run` differs each time, or joblib would reuse workers that hold an older environment."""
-    die_with(parent)
 
 
 def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -48,6 +44,24 @@ def _deaf_children() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextmanager
+def _processes(count: int) -> Iterator[Submit]:
+    executor = ProcessPoolExecutor(count, initializer=die_with, initargs=(os.getpid(),), env=ONE_THREAD)
+    try:
+        with _deaf_children():
+            for _ in range(count):
+                executor.submit(_load)
+        yield executor.submit
+    finally:
+        # Killed first, and wound up only once it has noticed: its own `kill_workers` races with its queue.
+        for process in list(executor._processes.values()):
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+        with suppress(BrokenExecutor):
+            executor.submit(int).result()
+        executor.shutdown()
+
+
 class Pool(ExitStack):
     """Runs tasks in this process until it is started. No worker outlives the `with` block."""
 
@@ -58,36 +72,26 @@ class Pool(ExitStack):
 
     def start(self) -> None:
         """Bring up the workers, without waiting for them."""
-        if not self._parallel:
-            self._start_processes(self._workers or joblib.cpu_count())
+        count = self._workers or joblib.cpu_count()
+        if self._parallel or (count == 1 and not self._cluster):
+            return
+        if self._cluster:
+            from shardkit.writing.cluster import connected
+
+            submit, count = self.enter_context(connected(self._cluster))
+        else:
+            submit = self.enter_context(_processes(count))
+        # With one job, joblib would run the tasks here.
+        options = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "3*n_jobs"}
+        self._parallel = self.enter_context(joblib.Parallel(max(2, count), Backend(submit), **options))
 
     def start_if_worthwhile(self, seconds: float) -> None:
         """Start for work that would take `seconds` in this process, or if the user asked for workers."""
         if seconds > _WORTH_PROCESSES or self._workers or self._cluster:
             self.start()
 
-    def _enter(self, backend: Any, jobs: int, **options: Any) -> None:
-        self._parallel = self.enter_context(
-            joblib.Parallel(
-                jobs, backend, return_as="generator_unordered", batch_size=1, pre_dispatch="3*n_jobs", **options
-            )
-        )
-
-    def _start_processes(self, count: int) -> None:
-        backend = joblib.parallel.LokyBackend(nesting_level=0)
-        self._enter(
-            backend, count, initializer=_start_worker, initargs=(os.getpid(), uuid.uuid4().hex), max_nbytes=None
-        )
-        # joblib offers no public way to start its workers early, or to end them.
-        if executor := getattr(backend, "_workers", None):
-            self.callback(executor.shutdown, kill_workers=True)
-            with _deaf_children():
-                for _ in range(count):
-                    executor.submit(_load)
-
     def run(self, tasks: Iterable[Task]) -> Generator[tuple[Any, Any], None, None]:
         """Yield (tag, result) as tasks finish."""
-        # Without arguments, so that Dask scatters none: scattered data would be lost with its worker.
         calls = (partial(_call, *task) for task in tasks)
         results: Any = (
             self._parallel(joblib.delayed(call)() for call in calls) if self._parallel else (call() for call in calls)

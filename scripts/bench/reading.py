@@ -1,0 +1,117 @@
+"""The loaders beside their peers; how long a consumer waits; the first batch; memory."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from bench.harness import SHARDKIT, Bench, chill, peer, repeated, run, warm
+from bench.remote import far_store
+
+# Rows, then height, width and channels of a batch, then epochs.
+CORPORA = {"words": (300_000, 32, 100, 1, 1), "lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 2)}
+METHODS = ("tf_dataset", "torch_loader", "batches")
+TITLES = {name: f"`{name}`" for name in METHODS} | {
+    "tf-tuned": "tuned tf.data",
+    "tf-plain": "tf.data, record by record",
+    "tf-raw": "stock tf.data",
+    "webdataset": "webdataset + DataLoader",
+    "lmdb": "LMDB + DataLoader",
+}
+
+
+def _stored(bench: Bench, kind: str, form: str) -> Path:
+    """Return a corpus as tfrecord, webdataset or lmdb, or resized at write time to raw or jpeg."""
+    count, height, width, channels, _ = CORPORA[kind]
+    manifest = bench.corpus(kind, bench.rows(count))
+    folder = Path(f"{manifest.parent}-{form}")
+    if form == "lmdb":
+        if not folder.exists():
+            run(peer("write_peers", "lmdb", manifest, folder))
+        return folder
+    # An even number of shards, so that a reader that shares them out among workers keeps all of them busy.
+    options = ["--format", form, "--shard-size", -(-bench.rows(count) // 8)]
+    if form in ("raw", "jpeg"):
+        options = ["--store", form, "--resize", f"{height}x{width}", "--channels", channels]
+    run([*SHARDKIT, "write", manifest, folder, "--labels", "text", *options])
+    return folder
+
+
+def _cache(folder: Path) -> None:
+    warm([str(file) for file in folder.rglob("*") if file.is_file()])
+
+
+def _rate(name: str, folder: Path, kind: str, batch: int = 256, more: int = 1) -> float:
+    _cache(folder)
+    _, *shape, epochs = CORPORA[kind]
+    return float(run(peer("read_peers", name, folder, *shape, batch, epochs * more)))
+
+
+def _race(bench: Bench, kind: str, *entries: str) -> None:
+    """An entry is a contender's name, with a colon and the form that it reads unless that is its usual one."""
+    contenders = {}
+    for name, _, form in (entry.partition(":") for entry in entries):
+        folder = _stored(bench, kind, form or (name if name in ("webdataset", "lmdb") else "tfrecord"))
+        title = TITLES[name] + {"raw": ", raw pixels", "jpeg": ", resized at write time", "": ""}[form]
+        contenders[title] = partial(_rate, name, folder, kind, more=3 if form else 1)
+    bench.race(f"Read `{kind}`", "samples/s", contenders)
+
+
+def read_tf(bench: Bench) -> None:
+    _race(bench, "words", "tf_dataset", "batches", "tf-tuned")
+
+
+def read_torch(bench: Bench) -> None:
+    _race(bench, "words", "torch_loader", "lmdb", "webdataset")
+
+
+def read_raw(bench: Bench) -> None:
+    _race(bench, "words", "tf_dataset:raw", "batches:raw", "tf-raw:raw", "tf-tuned")
+
+
+def read_lines(bench: Bench) -> None:
+    _race(bench, "lines", *METHODS, "tf-tuned", "lmdb")
+
+
+def read_photos(bench: Bench) -> None:
+    _race(bench, "photos", *METHODS, "tf_dataset:jpeg", "tf-tuned", "tf-plain", "lmdb")
+
+
+def batch_size(bench: Bench) -> None:
+    folder = _stored(bench, "words", "tfrecord")
+    for method in METHODS:
+        contenders = {f"batches of {size:,}": partial(_rate, method, folder, "words", size) for size in (64, 4096)}
+        bench.race(f"`{method}` on `words`", "samples/s", contenders)
+
+
+def waiting(bench: Bench) -> None:
+    folder = _stored(bench, "words", "tfrecord")
+    print("\nA consumer at 70% of the loader's speed, over 3 epochs\n")
+    with far_store(folder):
+        for place, location in ("local", folder), ("S3, 20 ms away", "s3://data"):
+            for method in METHODS:
+                _cache(folder)
+                print(
+                    f"- `{method}`, {place}: {run(peer('read_probes', 'waiting', method, location))}",
+                    end="",
+                    flush=True,
+                )
+
+
+def first_batch(bench: Bench) -> None:
+    manifest = repeated(bench.corpus("words", bench.rows(300_000)), rows := bench.rows(5_000_000))
+    shutil.rmtree(bench.out, ignore_errors=True)
+    run([*SHARDKIT, "write", manifest, bench.out])
+    print(f"\nThe first batch of {rows:,} samples, from a dataset that is not in the page cache\n")
+    for method in METHODS:
+        chill([str(file) for file in bench.out.rglob("*") if file.is_file()])
+        print(f"- `{method}`: {run(peer('read_probes', 'first', method, bench.out))}", end="", flush=True)
+
+
+def read_memory(bench: Bench) -> None:
+    _cache(folder := _stored(bench, "words", "tfrecord"))
+    print("\nMemory of all processes after each of ten epochs\n")
+    for method in METHODS:
+        print(f"- `{method}`: {run(peer('read_probes', 'memory', method, folder))}", end="", flush=True)
+
+
+SUITES = [read_tf, read_torch, read_raw, read_lines, read_photos, batch_size, waiting, first_batch, read_memory]

@@ -1,0 +1,5 @@
+"""One client for each kind of store. Only this package knows fsspec.
+
+Each goes round the traps of its library: names taken as patterns, two requests for one read,
+retries within retries, and failures that pass for "no such file".
+"""

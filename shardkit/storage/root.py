@@ -1,0 +1,78 @@
+"""Where a manifest's paths lead: to its root or, for a row that is a URL, to that URL's store."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardkit.errors import Fault
+from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
+from shardkit.storage.base import Store, T
+from shardkit.storage.local import LocalStore
+from shardkit.storage.remote import RemoteStore
+
+_HOME, _WEB, _NOWHERE = "", "http://", "-"
+
+
+def store_at(address: Address, options: Mapping[str, Any] | None) -> Store:
+    return LocalStore(address.path) if address.protocol == "file" else RemoteStore(address, options or {})
+
+
+@dataclass(frozen=True)
+class Root:
+    store: Store
+    options: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return repr(self.store)
+
+    def route(self, name: str) -> tuple[str, str]:
+        """Return the origin that serves a name, and the name there."""
+        if not (found := URL.match(name)):
+            return _HOME, name
+        protocol = ALIASES.get(found[1].lower(), found[1].lower())
+        if protocol == "http":
+            # Headers and other options go only to the root's own host, whatever a manifest names.
+            is_home = isinstance(self.store, RemoteStore) and name.startswith(self.store.address.origin + "/")
+            return _HOME if is_home else _WEB, name
+        if protocol not in ENDPOINTS or (protocol == "file" and not self.store.is_local):
+            return _NOWHERE, name
+        if protocol == "file":
+            return _HOME, name[found.end() :]
+        host, _, path = name[found.end() :].partition("/")
+        return found[0] + host, path
+
+    def store_of(self, origin: str) -> Store | None:
+        if origin in (_HOME, _NOWHERE):
+            return self.store if origin == _HOME else None
+        store = store_at(Address.parse(origin), None if origin == _WEB else self.options)
+        store.patience = self.store.patience
+        return store
+
+    def _routed(
+        self,
+        call: Callable[[Store, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
+        names: Sequence[str],
+        witnesses: Sequence[str],
+    ) -> Iterator[tuple[int, T | Fault]]:
+        groups: dict[str, dict[int, str]] = defaultdict(dict)
+        for position, (origin, name) in enumerate(map(self.route, names)):
+            groups[origin][position] = name
+        known = sorted(map(self.route, witnesses))
+        for origin, group in groups.items():
+            positions = list(group)
+            if (store := self.store_of(origin)) is None:
+                yield from ((position, Fault.MISSING) for position in positions)
+                continue
+            for at, outcome in call(store, list(group.values()), [name for place, name in known if place == origin]):
+                yield positions[at], outcome
+
+    def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+        if "://" not in "".join([*names, *witnesses]):
+            return self.store.read(names, witnesses)
+        return self._routed(Store.read, names, witnesses)
+
+    def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+        if "://" not in "".join([*names, *witnesses]):
+            return self.store.stat(names, witnesses)
+        return self._routed(Store.stat, names, witnesses)

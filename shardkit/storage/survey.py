@@ -1,0 +1,123 @@
+"""The sizes of many files, by listing their folders where that takes fewer requests than asking for each."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from shardkit.arrays import Array, pick
+from shardkit.errors import Fault
+from shardkit.storage.root import Root
+
+_FEWEST_TO_LIST = 8
+_ROWS_A_PAGE = 50  # a page of 1,000 names takes about as long as this many single look-ups
+_MAX_FOLDERS = 200_000
+_FOLDERS_AT_ONCE = 64
+_WITNESSES = 16
+_UNKNOWN = -1000
+
+
+def normalised(names: list[str]) -> list[str]:
+    """Spell relative paths in one way, so that ./a.jpg is a.jpg."""
+    joined = "".join(names)
+    if "./" not in joined and "//" not in joined:
+        return names
+    return [name if "://" in name else posixpath.normpath(name) for name in names]
+
+
+def _hashes(names: Iterable[str]) -> Array:
+    return np.fromiter(map(hash, names), np.int64)
+
+
+def _folder(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
+class Survey:
+    """Finds each distinct name's size, holding 17 bytes a name. Names are known by 64-bit hashes.
+
+    `batches` yields all the names, and is called more than once.
+    """
+
+    def __init__(self, root: Root, batches: Callable[[], Iterable[list[str]]], count: int) -> None:
+        self._root, self._batches = root, batches
+        self._folders: Counter[str] = Counter()
+        self._spread: list[str] = []
+        hashes, at = np.empty(count, np.int64), 0
+        for names in map(normalised, batches()):
+            hashes[at : at + len(names)] = _hashes(names)
+            step = count // _WITNESSES + 1
+            self._spread += names[-at % step :: step]
+            at += len(names)
+            if len(self._folders) < _MAX_FOLDERS and (not root.store.is_local or "://" in "".join(names)):
+                self._folders.update(map(_folder, names))
+        hashes = hashes[:at]
+        hashes.sort()
+        self._hashes = hashes[np.r_[True, hashes[1:] != hashes[:-1]][:at]]
+        del hashes
+        self._sizes = np.full(len(self._hashes), _UNKNOWN)
+        self._seen = np.zeros(len(self._hashes), bool)
+        self.witnesses: list[str] = []
+
+    def _note(self, names: list[str], sizes: list[int]) -> None:
+        hashes = _hashes(names)
+        at = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
+        wanted = self._hashes[at] == hashes
+        self._sizes[at[wanted]] = np.array(sizes, np.int64)[wanted]
+
+    def _list(self) -> set[str]:
+        """List the folders that pay. Return those that were listed to their end."""
+        complete: set[str] = set()
+        by_origin: dict[str, list[tuple[str, str, str, int]]] = {}
+        for folder, rows in self._folders.items():
+            origin, name = self._root.route(folder)
+            if rows >= _FEWEST_TO_LIST and not {"..", "."} & set(name.split("/")) and "//" not in name:
+                by_origin.setdefault(origin, []).append(
+                    (folder, name.rstrip("/") or name, "", max(1, rows // _ROWS_A_PAGE))
+                )
+        for origin, todo in by_origin.items():
+            store = self._root.store_of(origin)
+            while store and todo:
+                batch, todo = todo[:_FOLDERS_AT_ONCE], todo[_FOLDERS_AT_ONCE:]
+                pages = store.pages([(name, token) for _, name, token, _ in batch])
+                if not any(pages):
+                    break  # this store cannot list, or forbids it
+                for (folder, name, _, allowed), page in zip(batch, pages, strict=True):
+                    if page is None:
+                        continue
+                    self._note([folder + file for file, _ in page[0]], [size for _, size in page[0]])
+                    if page[1] is None:
+                        complete.add(folder)
+                    elif allowed > 1:
+                        todo.append((folder, name, page[1], allowed - 1))
+        return complete
+
+    def _ask(self, names: list[str]) -> list[int]:
+        sizes = [0] * len(names)
+        for at, size in self._root.stat(names, self.witnesses):
+            sizes[at] = -size if isinstance(size, Fault) else size
+        return sizes
+
+    def results(self) -> Iterator[tuple[Array, Array]]:
+        """For each batch, yield the sizes, where a fault is its negative, and which names came before."""
+        self.witnesses = sorted(
+            name for name, size in zip(self._spread, self._ask(self._spread), strict=True) if size >= 0
+        )
+        complete = self._list()
+        for names in map(normalised, self._batches()):
+            at = self._hashes.searchsorted(_hashes(names))
+            is_repeat = np.ones(len(names), bool)
+            is_repeat[np.unique(at, return_index=True)[1]] = False
+            is_repeat |= self._seen[at]
+            self._seen[at] = True
+            open_rows = np.flatnonzero(~is_repeat & (self._sizes[at] == _UNKNOWN))
+            if complete:
+                is_absent = np.array([_folder(names[row]) in complete for row in open_rows], bool)
+                self._sizes[at[open_rows[is_absent]]] = -Fault.MISSING
+                open_rows = open_rows[~is_absent]
+            self._sizes[at[open_rows]] = self._ask(pick(names, open_rows.tolist()))
+            sizes = self._sizes[at]
+            if not self.witnesses:
+                self.witnesses = pick(names, np.flatnonzero(sizes >= 0)[:1].tolist())
+            yield sizes, is_repeat

@@ -1,0 +1,77 @@
+import os
+
+# Before any cloud client loads: dummy keys, a loopback endpoint, and no look for a metadata server.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_GCE_CHECK="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    CUDA_VISIBLE_DEVICES="",
+    SHARDKIT_RETRY_SECONDS="3",
+)
+
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import shardkit  # noqa: E402
+from helpers import make_corpus  # noqa: E402
+
+pytest_plugins = ["servers"]
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """300 labelled crops, JPEG and PNG, grey and colour. Tests must leave it as it is."""
+    return make_corpus(tmp_path_factory.mktemp("corpus"), 300)
+
+
+@pytest.fixture(scope="session", params=["tfrecord", "webdataset"])
+def written(request, corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp(request.param)
+    shardkit.write(corpus.manifest, out, format=request.param, shard_size=70, quiet=True)
+    return out
+
+
+@pytest.fixture(scope="session")
+def data(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("data")
+    shardkit.write(corpus.manifest, out, shard_size=70, quiet=True)
+    return shardkit.open(out)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def real():
+    folder = os.environ.get("SHARDKIT_REAL_DATA")
+    if not folder or not os.path.isdir(folder):
+        pytest.skip("SHARDKIT_REAL_DATA names no folder")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tf():
+    import tensorflow
+
+    tensorflow.config.set_logical_device_configuration(
+        tensorflow.config.list_physical_devices("CPU")[0], [tensorflow.config.LogicalDeviceConfiguration()] * 2
+    )
+    return tensorflow

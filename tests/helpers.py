@@ -1,0 +1,135 @@
+"""Fixtures' raw material, and ways to run and watch the product."""
+
+import io
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import shardkit
+
+COMMAND = [sys.executable, "-m", "shardkit"]
+
+
+def pixels(seed, height=32, width=64, channels=1):
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 4 + 1, width // 4 + 1, channels), np.uint8)
+    image = Image.fromarray(coarse[:, :, 0] if channels == 1 else coarse).resize((width, height))
+    return np.asarray(image)
+
+
+def encoded(image, format="JPEG", **options):
+    file = io.BytesIO()
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(file, format, **options)
+    return file.getvalue()
+
+
+@dataclass
+class Corpus:
+    root: Path
+    rows: list  # (path, label)
+
+    @property
+    def manifest(self):
+        return self.root / "manifest.txt"
+
+    def image(self, row):
+        return (self.root / self.rows[row][0]).read_bytes()
+
+    def listing(self, file, rows):
+        """Write another manifest, for use with `root=self.root`."""
+        file.write_text("".join(f"{path}\t{label}\n" for path, label in rows), encoding="utf-8")
+        return file
+
+    def repeated(self, file, count):
+        return self.listing(file, [(self.rows[row % len(self.rows)][0], f"row{row}") for row in range(count)])
+
+
+def make_corpus(root, count, seed=0):
+    pick, rows = random.Random(seed), []
+    for row in range(count):
+        label = "".join(pick.choices("abcdeABC 01é字", k=pick.randint(1, 12))).strip() or "a"
+        kind = "png" if row % 7 == 3 else "jpg"
+        path = root / f"d{row // 100}" / f"{row}.{kind}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image = pixels([seed, row], 32 if row % 11 else 40, 8 + 12 * len(label), 3 if row % 5 == 1 else 1)
+        path.write_bytes(encoded(image, "PNG" if kind == "png" else "JPEG"))
+        rows.append((str(path.relative_to(root)), label))
+    corpus = Corpus(root, rows)
+    corpus.listing(corpus.manifest, rows)
+    return corpus
+
+
+def write(*arguments, **options):
+    return shardkit.write(*arguments, quiet=True, **options)
+
+
+def tree(folder):
+    """Every file below a folder, with its bytes."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def shard_files(folder):
+    return {name: data for name, data in tree(folder).items() if name.endswith((".tfrecord", ".tar", ".npy"))}
+
+
+def contents(location, *arguments, **options):
+    """A split's (path, label) pairs, in manifest order."""
+    samples = sorted(shardkit.open(location, *arguments, **options), key=lambda sample: sample.row)
+    return [(sample.path, sample.label) for sample in samples]
+
+
+def rejects(out, split="train"):
+    text = (out / "__shardkit__" / f"rejects-{split}.jsonl").read_text(encoding="utf-8")
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def cli(*arguments, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def script(folder, text, *arguments, **options):
+    """Run Python code as a user's script, with no `__main__` guard."""
+    (folder / "script.py").write_text(text)
+    done = subprocess.run(
+        [sys.executable, folder / "script.py", *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return found
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def children(marker, parent=None):
+    """The live descendants whose command line has a marker."""
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if marker in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+def indices(loader):
+    return [batch["index"].tolist() for batch in loader]
