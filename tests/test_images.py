@@ -12,6 +12,7 @@ import shardkit
 from helpers import encoded, pixels
 from shardkit.errors import Fault
 from shardkit.images import Recipe, stacks
+from shardkit.images.pixels import resize_each_into
 
 GREY, COLOUR = pixels(1, 32, 200), pixels(2, 48, 120, 3)
 JPEG, PNG = encoded(GREY, quality=90), encoded(COLOUR, "PNG")
@@ -109,7 +110,7 @@ def test_no_cut_passes(name):
 def test_a_stack_gives_the_verdicts_of_single_checks(channels):
     pick = random.Random(0)
     good = [encoded(pixels(seed, 31, 60 + seed % 5, channels)) for seed in range(40)]
-    assert len(dict(stacks.cleared(good))) == 40
+    assert sum(len(positions) for positions, _ in stacks.cleared(good)) == 40
     verdicts = set()
     for _ in range(400):
         files, victim = list(good), pick.choice([0, 39, pick.randrange(40)])
@@ -161,7 +162,7 @@ def test_text_on_a_transparent_ground_stays_readable(tf, ink):
 def test_shrinking_keeps_thin_strokes():
     for column in range(16):
         page = np.full((256, 256), 255, np.uint8)
-        page[:, 100 + column] = 0
+        page[:, 100 + column : 102 + column] = 0
         assert shardkit.preprocess(page, (32, 32)).min() < 245
 
 
@@ -172,3 +173,16 @@ def test_every_real_image_is_kept_and_looks_as_in_a_viewer(tf, real):
         shown, image = both_readers(tf, stored(file.read_bytes())[0]), Image.open(file)
         if not image.has_transparency_data and image.mode[0] != "I":
             assert np.abs(shown - np.asarray(ImageOps.exif_transpose(image).convert("RGB"))).mean() < 3, file
+
+
+@pytest.mark.parametrize(("channels", "subsampling"), [(1, 0), (3, 0), (3, 1), (3, 2)])
+@pytest.mark.parametrize("size", [(32, 100), (31, 7), (31, 64), (16, 300)])
+def test_stacks_give_the_pixels_of_single_images(channels, subsampling, size):
+    sides = [(31 + seed % 2, 61 + seed % 4) for seed in range(300)]
+    files = [encoded(pixels(seed, *side, channels), subsampling=subsampling) for seed, side in enumerate(sides)]
+    batch, seen = np.zeros((300, *size), np.uint8), []
+    for positions, crops in stacks.grey(files):
+        resize_each_into(crops, batch, positions)
+        seen += positions
+    assert sorted(seen) == list(range(300))
+    np.testing.assert_array_equal(batch[..., None], [shardkit.preprocess(data, size, 1) for data in files])

@@ -46,8 +46,9 @@ class Recipe:
         A plain file that already fits keeps its bytes.
         """
         shapes: list[Checked] = [None] * len(files)
-        for position, shape in stacks.cleared(files):
-            shapes[position] = shape
+        for positions, shape in stacks.cleared(files):
+            for position in positions:
+                shapes[position] = shape
         fitting = set(filter(self._fits, set(shapes)))
         return (
             (data, shape) if shape and shape in fitting else self._store(data, shape)

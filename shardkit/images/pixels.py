@@ -48,17 +48,36 @@ def scaled_width(height: Array | int, width: Array | int, target_height: int) ->
 
 
 def resize_into(pixels: Array, target: Array) -> None:
-    """Resize bilinearly into `target`. A side is first halved until that skips no pixel, so thin strokes survive."""
-    height, width, _ = pixels.shape
-    rows, columns, _ = target.shape
+    """Resize bilinearly into `target`. A side that shrinks over threefold is halved first, so that strokes survive."""
+    height, width = pixels.shape[:2]
+    rows, columns = target.shape[:2]
     if height == rows and width == columns:
         target[...] = pixels
         return
-    while height > 2 * rows or width > 2 * columns:
-        height = (height + 1) // 2 if height > 2 * rows else height
-        width = (width + 1) // 2 if width > 2 * columns else width
+    while height > 3 * rows or width > 3 * columns:
+        height = (height + 1) // 2 if height > 3 * rows else height
+        width = (width + 1) // 2 if width > 3 * columns else width
         pixels = cv2.resize(pixels, (width, height))
     cv2.resize(pixels, (columns, rows), target)
+
+
+def resize_each_into(crops: Array, batch: Array, positions: list[int]) -> None:
+    """Do as `resize_into` does for grey crops of one size, each into its place in a batch."""
+    _, height, width = crops.shape
+    _, rows, columns = batch.shape
+    if (height, width) == (rows, columns):
+        batch[positions] = crops
+        return
+    together = len(crops) // 4 * 4 if height == rows and len(crops) >= 8 else 0
+    if together:
+        # No row mixes with another, so the crops can be one tall image; and OpenCV is fastest on four channels.
+        resized = np.empty((together // 4 * rows, columns, 4), np.uint8)
+        resize_into(cv2.merge(list(crops[:together].reshape(4, -1, width))), resized)
+        planes = np.empty((4, *resized.shape[:2]), np.uint8)
+        split_into(resized, planes)
+        batch[positions[:together]] = planes.reshape(together, rows, columns)
+    for crop, position in zip(crops[together:], positions[together:], strict=True):
+        resize_into(crop, batch[position])
 
 
 def split_into(pixels: Array, planes: Array) -> None:

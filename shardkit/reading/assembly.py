@@ -1,11 +1,10 @@
 """Build one batch from its records. This is the work that the workers do."""
 
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +13,20 @@ from shardkit.arrays import Array, pick, scramble, spans_of, texts
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.images import pixels
 from shardkit.reading import labels
+from shardkit.reading.canvas import Allocate, Canvas
 from shardkit.reading.geometry import Geometry, as_image
 from shardkit.reading.labels import Labelling
 from shardkit.reading.options import Transform
 from shardkit.reading.shards import Records
 
-Allocate = Callable[[tuple[int, ...], Any], Array]
 Batch = dict[str, Any]
 
 
 class Task(NamedTuple):
-    """One rank's batch."""
+    """Consecutive batches of one rank, built as one."""
 
     epoch: int
+    sizes: list[int]
     entries: Array
     sources: Array
     indices: Array
@@ -83,9 +83,9 @@ class Assembler:
         starts = entries["image_offset"]
         return spans_of(records, starts, starts + entries["image_length"])
 
-    def _decoded(self, task: Task) -> Iterator[Array]:
-        shapes = (task.entries[name].tolist() for name in ("format", "height", "width"))
-        return map(pixels.decode, self._files(task), *shapes, repeat(self.geometry.channels))
+    def _decoded(self, files: list[bytes], entries: Array) -> Iterator[Array]:
+        shapes = (entries[name].tolist() for name in ("format", "height", "width"))
+        return map(pixels.decode, files, *shapes, repeat(self.geometry.channels))
 
     def _transformed(self, task: Task, strings: list[str]) -> Iterator[Array]:
         """Yield the transform's images, and put its texts in `strings`."""
@@ -93,7 +93,7 @@ class Assembler:
         bits = np.random.Philox(key=0)
         rng, state, kind = np.random.Generator(bits), bits.state, None
         keys = scramble(task.draws, "transform", self.seed, task.epoch).tolist()
-        for at, image in enumerate(self._decoded(task)):
+        for at, image in enumerate(self._decoded(self._files(task), task.entries)):
             # Setting a key costs a tenth of making a generator.
             state["state"]["key"][0] = keys[at]
             bits.state = state
@@ -118,38 +118,20 @@ class Assembler:
                 raise SampleFailure(at, traceback.format_exc(), error) from None
             yield image
 
-    def _paint(
-        self, sources: Iterable[Array], heights: Array, widths: Array, kind: Any, allocate: Allocate
-    ) -> tuple[Array, Array]:
-        """Resize images straight into a batch. Return it, and their widths in it."""
-        widths = self.geometry.widths(heights, widths)
-        count, height, width, channels = (
-            len(widths),
-            self.geometry.height(heights),
-            int(widths.max()),
-            self.geometry.channels,
-        )
-        planar = self.channels_first and channels > 1
-        batch = allocate((count, channels, height, width) if planar else (count, height, width, channels), kind)
-        if is_padded := widths.min() < width:
-            batch.fill(0)
-        if planar:
-            scratch = np.empty((height, width, channels), kind)
-            for source, planes, own in zip(sources, batch, widths.tolist(), strict=True):
-                if source.shape[:2] != (height, own):
-                    pixels.resize_into(source, source := scratch[:, :own])
-                pixels.split_into(source, planes[:, :, :own])
-            return batch, widths
-        targets = (image[:, :own] for image, own in zip(batch, widths.tolist(), strict=True)) if is_padded else batch
-        deque(map(pixels.resize_into, sources, targets), 0)
-        return batch.reshape(count, 1, height, width) if self.channels_first else batch, widths
-
     def _images(self, task: Task, strings: list[str], allocate: Allocate) -> tuple[Array, Array]:
+        """Return a task's images, and their widths before padding."""
+        entries = task.entries
         if self.transform:
             made = list(self._transformed(task, strings))
             heights, widths = np.array([image.shape[:2] for image in made]).T
-            return self._paint(made, heights, widths, made[0].dtype, allocate)
-        return self._paint(self._decoded(task), task.entries["height"], task.entries["width"], np.uint8, allocate)
+            canvas = Canvas(self.geometry, heights, widths, made[0].dtype, self.channels_first, allocate)
+            canvas.draw(range(len(made)), made)
+        else:
+            files = self._files(task)
+            canvas = Canvas(self.geometry, entries["height"], entries["width"], np.uint8, self.channels_first, allocate)
+            rest = canvas.draw_in_bulk(files, entries)
+            canvas.draw(rest, self._decoded(pick(files, rest), entries.take(rest)))
+        return canvas.batch, canvas.widths
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Batch:
         """Return a task's fields. The image is the only array that comes from `allocate`."""
@@ -168,7 +150,15 @@ class Assembler:
             batch["label"] = np.fromiter(map(labelling.class_id, batch["text"]), np.int32)
         else:
             batch["label"], batch["label_length"] = labels.encode(self._exact, batch["text"], self.label_width)
-        return {name: batch[name] for name in self.fields}
+        return {name: value for name, value in batch.items() if name in (*self.fields, "label_length")}
+
+    def split(self, task: Task, whole: Batch) -> Iterator[Batch]:
+        """Yield a task's batches, each with labels padded to its own longest."""
+        for start, stop in pairwise(accumulate(task.sizes, initial=0)):
+            batch = {name: whole[name][start:stop] for name in self.fields}
+            if "label" in batch and "label_length" in whole and not self.label_width:
+                batch["label"] = batch["label"][:, : whole["label_length"][start:stop].max() or 1].copy()
+            yield batch
 
     @cached_property
     def _exact(self) -> Labelling:

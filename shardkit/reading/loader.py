@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -118,9 +118,7 @@ class Loader:
             is_light = sum(order.shares) * order.sample_bytes // options.world_size < _SMALL_BYTES
             decodes = "image" in self.planner.fields and not is_light
             workers = min(_usable_cores(), _MAX_WORKERS) if decodes or options.transform else 0
-        height, width = options.size or (max(self.planner.table.ranges["height"]), None)
-        batch_bytes = options.batch_size * height * (width or 8 * height) * self.planner.geometry.channels
-        depth = max(CHANNELS * workers + 1, min(_READY_BYTES // batch_bytes, 32), 2)
+        depth = max(CHANNELS * workers, min(_READY_BYTES // self.planner.task_bytes, 32), 2)
         pipeline = Pipeline(self._assembler, self.planner.tasks(*position), workers, depth)
         self._live.add(pipeline)
         return pipeline
@@ -139,22 +137,28 @@ class Loader:
             assert task
             raise self._blame(task, failure) from failure.cause
 
+    def _batches(self, pipeline: Pipeline) -> Iterator[Batch]:
+        while True:
+            task, future = pipeline.take()
+            whole = self._result(task, future.result)
+            assert task
+            yield from self._assembler.split(task, whole)
+
     def example(self) -> Batch:
         """Build a batch of one sample in this process, to learn what the transform returns."""
-        task = self.planner.task(0, Step(np.zeros(1, np.int64), np.zeros(1, np.int64)))
+        task = self.planner.task(0, [Step(np.zeros(1, np.int64), np.zeros(1, np.int64))])
         return self._result(task, lambda: self._assembler(task))
 
     def __iter__(self) -> Generator[Any, None, None]:
         # A generator, so that an iterator that is never read does nothing.
         epoch, first = self._consumed = self._next
-        pipeline: Pipeline | None = self._parked.pop((epoch, first), None)
+        pipeline = self._parked.pop((epoch, first), None)
         if pipeline is None or pipeline.owner != os.getpid():
             pipeline = self._start((epoch, first))
+        batches = self._batches(pipeline)
         try:
             for step in range(first + 1, len(self) + 1):
-                assert pipeline
-                task, future = pipeline.take()
-                batch = {name: self._convert(name, value) for name, value in self._result(task, future.result).items()}
+                batch = {name: self._convert(name, value) for name, value in next(batches).items()}
                 self._consumed = epoch, step
                 if step == len(self):
                     self._next = self._consumed = epoch + 1, 0

@@ -12,9 +12,13 @@ import cloudpickle
 
 from shardkit.errors import UsageError
 from shardkit.reading.assembly import Assembler, Batch, Task
+from shardkit.reading.buffers import Buffers
+from shardkit.reading.canvas import Allocate
 from shardkit.reading.worker import Channel, spawn
 
 _JOIN_SECONDS = 2
+
+Build = Callable[[Task, Allocate], Batch]
 
 
 class Pipeline:
@@ -24,8 +28,9 @@ class Pipeline:
         self._tasks, self._turn, self._room = tasks, threading.Lock(), threading.Semaphore(depth)
         self._ready: queue.SimpleQueue[tuple[Task | None, Future[Batch]]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._buffers = Buffers(spare=depth)
         self._is_closed, self.owner = False, os.getpid()
-        builders: list[Callable[[Task], Batch]] = [] if workers else [assembler]
+        builders: list[Build] = [] if workers else [assembler]
         try:
             setup = cloudpickle.dumps(assembler) if workers else b""
         except Exception as error:
@@ -40,7 +45,7 @@ class Pipeline:
         for thread in self._threads:
             thread.start()
 
-    def _feed(self, build: Callable[[Task], Batch]) -> None:
+    def _feed(self, build: Build) -> None:
         while self._room.acquire() and not self._is_closed:
             task, future = None, Future[Batch]()
             try:
@@ -49,7 +54,7 @@ class Pipeline:
                         task = next(self._tasks)
                     finally:
                         self._ready.put((task, future))
-                future.set_result(build(task))
+                future.set_result(build(task, self._buffers.allocate))
             except BaseException as error:
                 future.set_exception(error)
                 break

@@ -18,6 +18,7 @@ from shardkit.reading.order import Order, Step, own_share
 from shardkit.reading.shards import Records
 from shardkit.reading.table import Member, Table
 
+_TASK_SAMPLES, _TASK_BYTES = 1024, 4_000_000
 _GAP = 8  # records' worth of unwanted bytes that a range runs over
 
 
@@ -57,6 +58,13 @@ class Planner:
         )
         self.order.check(options.world_size)
         self.by_width = bool(shuffle and options.size and options.size[1] is None)
+        heights, widths = (table.ranges[side] for side in ("height", "width"))
+        height, width = options.size or (max(heights), max(widths) if len(widths) == 1 else None)
+        batch_bytes = options.batch_size * height * (width or 8 * height) * self.geometry.channels
+        # Small batches of one shape are built several at a time: there are fewer hand-overs, and more crops to stack.
+        together = min(_TASK_SAMPLES // options.batch_size, _TASK_BYTES // batch_bytes, len(self.order) // 16)
+        self._task_steps = max(1, together) if width and not options.transform else 1
+        self.task_bytes = batch_bytes * self._task_steps
         self._cache = DiskCache(options.cache, options.cache_size) if options.cache else None
         reads_records = "image" in self.fields or options.transform
         self._fetches = bool(reads_records and (shuffle == "blocks" or not is_local or self._cache))
@@ -87,14 +95,22 @@ class Planner:
     def _widths(self, samples: Array) -> Array:
         return self.geometry.widths(self.table.entries["height"][samples], self.table.entries["width"][samples])
 
-    def task(self, epoch: int, step: Step, records: list[bytes] | None = None) -> Task:
+    def task(self, epoch: int, steps: list[Step], records: list[bytes] | None = None) -> Task:
+        step = Step(*map(np.concatenate, zip(*steps, strict=True)))
         entries = self.table.entries.take(step.samples)
         sources = self._first_samples.searchsorted(step.samples, "right") - 1
         indices = self._shard_starts[self._first_shards[sources] + entries["shard"]] + entries["record"]
         # A plain dataset's samples keep their random numbers whatever is filtered.
         draws = step.draws if self.is_mix else indices
         return Task(
-            epoch, entries, sources.astype(np.int32), indices, draws, self.table.labels(step.samples, entries), records
+            epoch,
+            [len(one.samples) for one in steps],
+            entries,
+            sources.astype(np.int32),
+            indices,
+            draws,
+            self.table.labels(step.samples, entries),
+            records,
         )
 
     def _fetch(self, pool: list[Step]) -> list[bytes]:
@@ -135,15 +151,19 @@ class Planner:
         Thread(target=work, daemon=True).start()
         return future
 
+    def _grouped(self, pool: list[Step]) -> list[list[Step]]:
+        return [pool[first : first + self._task_steps] for first in range(0, len(pool), self._task_steps)]
+
     def tasks(self, epoch: int, step: int) -> Iterator[Task]:
         """Yield tasks from a position on, epoch after epoch."""
         pools = self._pools(epoch, step)
         if not self._fetches:
-            yield from (self.task(number, one) for number, pool in pools for one in pool)
+            yield from (self.task(number, steps) for number, pool in pools for steps in self._grouped(pool))
         ahead = self._fetch_ahead(pools)
         while True:
             number, pool, records = ahead.result()
             ahead = self._fetch_ahead(pools)
-            for one in pool:
-                yield self.task(number, one, records[: len(one.samples)])
-                del records[: len(one.samples)]
+            for steps in self._grouped(pool):
+                size = sum(len(one.samples) for one in steps)
+                yield self.task(number, steps, records[:size])
+                del records[:size]

@@ -23,8 +23,9 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import ONE_THREAD, die_with
+from shardkit.processes import WORKER_ENVIRONMENT, die_with
 from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
+from shardkit.reading.canvas import Allocate
 
 # Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
 _BOOT = (
@@ -41,7 +42,7 @@ def _memory_file() -> int:
         return os.dup(file.fileno())
 
 
-class _Canvas:
+class _SharedMemory:
     """The worker's view of a memory file."""
 
     def __init__(self, fd: int) -> None:
@@ -63,9 +64,9 @@ def _portable(error: BaseException | None) -> BaseException | None:
     return copy
 
 
-def _answer(assembler: Assembler, task: Task, canvas: _Canvas) -> bytes:
+def _answer(assembler: Assembler, task: Task, memory: _SharedMemory) -> bytes:
     try:
-        batch = assembler(task, canvas.allocate)
+        batch = assembler(task, memory.allocate)
     except SampleFailure as failure:
         return bytes(cloudpickle.dumps(SampleFailure(failure.position, failure.trace, _portable(failure.cause))))
     except ShardkitError as error:
@@ -79,7 +80,8 @@ def _answer(assembler: Assembler, task: Task, canvas: _Canvas) -> bytes:
 
 def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
     die_with(parent)
-    canvases = {Connection(socket): _Canvas(memory) for socket, memory in channels}
+    os.nice(5)  # the training loop, when it wakes, must not wait for a core
+    memories = {Connection(socket): _SharedMemory(memory) for socket, memory in channels}
     assembler: Assembler | None = None
     failure = b""
     try:
@@ -88,13 +90,13 @@ def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
         failure = pickle.dumps(
             WorkerError(f"a worker cannot load the transform ({error!r}); workers=0 runs it in this process")
         )
-    turns = list(canvases)
+    turns = list(memories)
     try:
         while True:
             ready = wait(turns)
             connection = next(one for one in turns if one in ready)
             task = connection.recv()
-            connection.send_bytes(_answer(assembler, task, canvases[connection]) if assembler else failure)
+            connection.send_bytes(_answer(assembler, task, memories[connection]) if assembler else failure)
             turns.remove(connection)
             turns.append(connection)
     except (EOFError, OSError):
@@ -111,7 +113,7 @@ class Channel:
         self._connection.close()
         os.close(self._memory)
 
-    def __call__(self, task: Task) -> Batch:
+    def __call__(self, task: Task, allocate: Allocate) -> Batch:
         try:
             self._connection.send_bytes(pickle.dumps(task, 5))
             answer = self._connection.recv_bytes()
@@ -127,7 +129,7 @@ class Channel:
             raise batch
         if "image" in batch:
             # A copy of its own, so that a batch that the caller keeps is never overwritten.
-            image = batch["image"] = np.empty(*batch["image"])
+            image = batch["image"] = allocate(*batch["image"])
             view, done = image.data.cast("B"), 0
             while done < len(view):
                 done += os.preadv(self._memory, [view[done:]], done)
@@ -151,7 +153,7 @@ def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel]]:
             ],
             stdin=subprocess.DEVNULL,
             pass_fds=[file.fileno(), *(fd for pair in theirs for fd in pair)],
-            env={**os.environ, **ONE_THREAD},
+            env={**os.environ, **WORKER_ENVIRONMENT},
         )
     for _, far in pipes:
         far.close()

@@ -14,7 +14,7 @@ import joblib
 from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import ONE_THREAD, die_with
+from shardkit.processes import WORKER_ENVIRONMENT, die_with
 from shardkit.writing.backend import Backend, Submit
 
 # (tag, function, arguments). The tag comes back with the result.
@@ -46,7 +46,7 @@ def _deaf_children() -> Iterator[None]:
 
 @contextmanager
 def _processes(count: int) -> Iterator[Submit]:
-    executor = ProcessPoolExecutor(count, initializer=die_with, initargs=(os.getpid(),), env=ONE_THREAD)
+    executor = ProcessPoolExecutor(count, initializer=die_with, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT)
     try:
         with _deaf_children():
             for _ in range(count):

@@ -1,0 +1,60 @@
+"""A batch's image array, and the ways to fill it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from shardkit.arrays import Array
+from shardkit.images import pixels, stacks
+from shardkit.images.common import JPEG, RAW
+from shardkit.reading.geometry import Geometry
+
+Allocate = Callable[[tuple[int, ...], Any], Array]
+
+
+class Canvas:
+    """Images are resized straight into their place, and padded on the right with zeros."""
+
+    def __init__(
+        self, geometry: Geometry, heights: Array, widths: Array, kind: Any, channels_first: bool, allocate: Allocate
+    ) -> None:
+        self.widths = geometry.widths(heights, widths)
+        count, channels = len(widths), geometry.channels
+        self._shape = height, width, _ = geometry.height(heights), int(self.widths.max()), channels
+        self.batch = allocate((count, channels, height, width) if channels_first else (count, *self._shape), kind)
+        self._is_planar = channels_first and channels > 1
+        self._is_padded = self.widths.min() < width
+        if self._is_padded:
+            self.batch.fill(0)
+
+    def draw(self, positions: Iterable[int], images: Iterable[Array]) -> None:
+        widths = self.widths.tolist()
+        if not self._is_planar:
+            places = self.batch.reshape(-1, *self._shape)
+            for at, image in zip(positions, images, strict=True):
+                pixels.resize_into(image, places[at, :, : widths[at]] if self._is_padded else places[at])
+            return
+        scratch = np.empty(self._shape, self.batch.dtype)
+        for at, image in zip(positions, images, strict=True):
+            if image.shape[:2] != (len(scratch), widths[at]):
+                pixels.resize_into(image, image := scratch[:, : widths[at]])
+            pixels.split_into(image, self.batch[at, :, :, : widths[at]])
+
+    def draw_in_bulk(self, files: list[bytes], entries: Array) -> list[int]:
+        """Draw the stored images that have a faster way than one by one. Return the positions of the others."""
+        height, width, channels = self._shape
+        fitting = {"format": RAW, "height": height, "width": width, "channels": channels}
+        if not self._is_planar and all((entries[name] == value).all() for name, value in fitting.items()):
+            memory, size = self.batch.data.cast("B"), len(files[0])
+            for start, data in zip(range(0, len(memory), size), files, strict=True):
+                memory[start : start + size] = data
+            return []
+        is_left = np.ones(len(files), bool)
+        if channels == 1 and not (entries["format"] == RAW).any() and (entries["format"] == JPEG).any():
+            places = self.batch.reshape(-1, height, width)
+            for positions, crops in stacks.grey(files):
+                pixels.resize_each_into(crops, places[:, :, : self.widths[positions[0]]], positions)
+                is_left[positions] = False
+        left: list[int] = np.flatnonzero(is_left).tolist()
+        return left
