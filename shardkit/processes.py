@@ -8,8 +8,10 @@ import time
 WORKER_ENVIRONMENT = {
     # A worker has one core to itself.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"),
+    "TOKIO_WORKER_THREADS": "1",
     # glibc would hand each task's memory back to the kernel, and the next task would fault it in again.
     "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
+    "MALLOC_ARENA_MAX": "4",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
 }
 

@@ -1,6 +1,7 @@
 """Random access, and guarantee 12."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -82,3 +83,11 @@ def test_what_open_refuses(copy, out):
     index.write_text("[")
     with pytest.raises(DatasetError, match="damaged"):
         shardkit.open(out)
+
+
+def test_a_shard_that_is_cut_during_an_epoch(copy):
+    data, shard, _ = copy
+    with pytest.raises(DatasetError, match=f"{shard.name}, record 0: the shard is cut short"):
+        for step, _ in enumerate(data.batches(1, size=(8, 8), workers=1)):
+            if not step:
+                os.truncate(shard, 0)

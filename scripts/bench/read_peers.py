@@ -2,7 +2,7 @@
 
     read_peers.py NAME FOLDER HEIGHT WIDTH CHANNELS BATCH EPOCHS
 
-The clock runs from building the loader to its last batch; only the imports are left out.
+The clock runs from the first batch to the last; start-up has a suite of its own.
 Every contender gives images and texts; shardkit gives label ids as well.
 """
 
@@ -120,7 +120,9 @@ if __name__ == "__main__":
     modules, build = LOADERS[name]
     for module in modules:
         __import__(module)
-    started = time.perf_counter()
     loader = build()
-    count = sum(len(batch[0]) for _ in range(EPOCHS) for batch in loader)
+    batches = (batch for _ in range(EPOCHS) for batch in loader)
+    next(batches)
+    started = time.perf_counter()
+    count = sum(len(batch[0]) for batch in batches)
     print(count / (time.perf_counter() - started))

@@ -8,7 +8,7 @@ from bench.harness import SHARDKIT, Bench, chill, peer, repeated, run, warm
 from bench.remote import far_store
 
 # Rows, then height, width and channels of a batch, then epochs.
-CORPORA = {"words": (300_000, 32, 100, 1, 1), "lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 2)}
+CORPORA = {"words": (300_000, 32, 100, 1, 1), "lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 3)}
 METHODS = ("tf_dataset", "torch_loader", "batches")
 TITLES = {name: f"`{name}`" for name in METHODS} | {
     "tf-tuned": "tuned tf.data",

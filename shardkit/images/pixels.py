@@ -72,7 +72,7 @@ def resize_each_into(crops: Array, batch: Array, positions: list[int]) -> None:
     if together:
         # No row mixes with another, so the crops can be one tall image; and OpenCV is fastest on four channels.
         resized = np.empty((together // 4 * rows, columns, 4), np.uint8)
-        resize_into(cv2.merge(list(crops[:together].reshape(4, -1, width))), resized)
+        resize_into(cv2.merge(list(np.ascontiguousarray(crops[:together]).reshape(4, -1, width))), resized)
         planes = np.empty((4, *resized.shape[:2]), np.uint8)
         split_into(resized, planes)
         batch[positions[:together]] = planes.reshape(together, rows, columns)

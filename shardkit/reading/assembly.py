@@ -65,6 +65,11 @@ class Assembler:
     label_width: int | None
     transform: Transform | None
     seed: int
+    fits_in_memory: bool
+
+    def prepare_worker(self) -> None:
+        for records, _ in self.members if self.fits_in_memory else ():
+            records.map_into_memory()
 
     def _by_member(self, task: Task, function: Callable[[int, Array], list[Any]]) -> list[Any]:
         """Call a function with each member and the positions of its samples, and put the results back in order."""

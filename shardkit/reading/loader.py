@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import TransformError, UsageError
+from shardkit.errors import TransformError, UsageError, WorkerError
 from shardkit.options import whole
 from shardkit.reading.assembly import Batch, SampleFailure, Task
 from shardkit.reading.options import arrange
@@ -136,6 +136,10 @@ class Loader:
         except SampleFailure as failure:
             assert task
             raise self._blame(task, failure) from failure.cause
+        except WorkerError:
+            for member in self.planner.members:
+                member.shards.confirm_present()  # it may have died of a shard that was cut
+            raise
 
     def _batches(self, pipeline: Pipeline) -> Iterator[Batch]:
         while True:
@@ -155,7 +159,7 @@ class Loader:
         pipeline = self._parked.pop((epoch, first), None)
         if pipeline is None or pipeline.owner != os.getpid():
             pipeline = self._start((epoch, first))
-        batches = self._batches(pipeline)
+        batches, is_parked = self._batches(pipeline), False
         try:
             for step in range(first + 1, len(self) + 1):
                 batch = {name: self._convert(name, value) for name, value in next(batches).items()}
@@ -164,12 +168,12 @@ class Loader:
                     self._next = self._consumed = epoch + 1, 0
                     if other := self._parked.pop(self._next, None):
                         other.close()
-                    self._parked[self._next], pipeline = pipeline, None
+                    self._parked[self._next], is_parked = pipeline, True
                 elif step - first == PEEK + 1:
                     self._next = epoch + 1, 0
                 yield arrange(self.planner.options.fields, batch)
         finally:
-            if pipeline:
+            if not is_parked:
                 pipeline.close()
 
 

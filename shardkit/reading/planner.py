@@ -6,6 +6,7 @@ from itertools import count
 from threading import Thread
 
 import numpy as np
+import psutil
 
 from shardkit.arrays import Array, bounds, pick
 from shardkit.errors import DatasetError, UsageError
@@ -19,6 +20,7 @@ from shardkit.reading.shards import Records
 from shardkit.reading.table import Member, Table
 
 _TASK_SAMPLES, _TASK_BYTES = 1024, 4_000_000
+_MAX_MAPS = 128  # each holds a file descriptor
 _GAP = 8  # records' worth of unwanted bytes that a range runs over
 
 
@@ -56,6 +58,9 @@ class Planner:
             seed=options.seed,
             sample_bytes=sum(shard.size for shard in shards) // sum(shard.count for shard in shards),
         )
+        # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
+        is_small = sum(shard.size for shard in shards) < psutil.virtual_memory().total / 8
+        self._fits_in_memory = is_small and len(shards) <= _MAX_MAPS
         self.order.check(options.world_size)
         self.by_width = bool(shuffle and options.size and options.size[1] is None)
         heights, widths = (table.ranges[side] for side in ("height", "width"))
@@ -90,6 +95,7 @@ class Planner:
             options.max_label_length,
             options.transform,
             options.seed,
+            self._fits_in_memory,
         )
 
     def _widths(self, samples: Array) -> Array:

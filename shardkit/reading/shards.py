@@ -1,12 +1,13 @@
 """The files of one split. Every byte that is used is checked against its CRC."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
 
 from shardkit import sidecar
-from shardkit.arrays import Array, bounds, pick
+from shardkit.arrays import Array, bounds, pick, spans_of
 from shardkit.errors import DatasetError, Fault
 from shardkit.index import Shard, sidecar_name
 from shardkit.storage import Store
@@ -25,12 +26,22 @@ class Records:
 
     def __init__(self, store: Store, names: list[str]) -> None:
         self.store, self.names = store, names
+        self._maps: list[Any] = []
+
+    def map_into_memory(self) -> None:
+        """Spare a system call a record. Only for a worker, which a shard that is cut meanwhile would end."""
+        maps = list(map(self.store.mapped, self.names))
+        self._maps = maps if all(maps) else []
 
     def error(self, shard: int, record: int, problem: str) -> DatasetError:
         return DatasetError(f"{self.store.locate(self.names[shard])}, record {record}: {problem}. {_MEND}")
 
     def read(self, entries: Array) -> list[bytes]:
         starts = entries["offset"]
+        if self._maps:
+            return self.checked(
+                entries, spans_of(pick(self._maps, entries["shard"].tolist()), starts, starts + entries["length"])
+            )
         names = pick(self.names, entries["shard"].tolist())
         return self.checked(entries, self.store.spans(names, starts.tolist(), entries["length"].tolist()))
 

@@ -82,10 +82,11 @@ def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
     die_with(parent)
     os.nice(5)  # the training loop, when it wakes, must not wait for a core
     memories = {Connection(socket): _SharedMemory(memory) for socket, memory in channels}
-    assembler: Assembler | None = None
+    assembler: Assembler
     failure = b""
     try:
         assembler = pickle.loads(os.pread(setup, os.fstat(setup).st_size, 0))
+        assembler.prepare_worker()
     except Exception as error:
         failure = pickle.dumps(
             WorkerError(f"a worker cannot load the transform ({error!r}); workers=0 runs it in this process")
@@ -96,7 +97,7 @@ def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
             ready = wait(turns)
             connection = next(one for one in turns if one in ready)
             task = connection.recv()
-            connection.send_bytes(_answer(assembler, task, memories[connection]) if assembler else failure)
+            connection.send_bytes(failure or _answer(assembler, task, memories[connection]))
             turns.remove(connection)
             turns.append(connection)
     except (EOFError, OSError):

@@ -1,6 +1,7 @@
 """The storage interface. Calls take batches, and never mistake an outage for a missing file."""
 
 import logging
+import mmap
 import os
 import random
 import time
@@ -76,6 +77,9 @@ class Store(ABC):
     def __repr__(self) -> str:
         return redact(self.url)
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Load what the first call would have to."""
+
     def locate(self, name: str) -> str:
         """Return a file's whole address, for messages."""
         name = redact(name)
@@ -110,6 +114,10 @@ class Store(ABC):
         return self.ranges(
             [(name, start, start + size) for name, start, size in zip(names, starts, sizes, strict=True)]
         )
+
+    def mapped(self, name: str) -> mmap.mmap | None:
+        """Map a file into memory, if it is on this machine's own disk. Reading it after it is cut ends the process."""
+        return None
 
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""

@@ -1,6 +1,7 @@
 """Folders that the operating system shows: disks, and network mounts that look like them."""
 
 import io
+import mmap
 import os
 import time
 import uuid
@@ -110,6 +111,11 @@ class LocalStore(Store):
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
         return disk.read_spans(self.url, names, starts, sizes) or super().spans(names, starts, sizes)
+
+    def mapped(self, name: str) -> mmap.mmap | None:
+        with suppress(OSError, ValueError), self.open(name) as file:
+            return None if _is_network_mount(self.url) else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return None
 
     def open(self, name: str) -> IO[bytes]:
         return open(self.path(name), "rb")

@@ -80,6 +80,9 @@ class RemoteStore(Store):
                     raise StorageError(f"cannot open {self}: {self.explain(error)}") from None
                 patience.wait(self.explain(error))
 
+    def warm_up(self) -> None:
+        self._client()
+
     def _attempt(self, call: Callable[["Client", Any, Any], Awaitable[Any]], items: Sequence[Any]) -> Attempt[Any]:
         from shardkit.storage.clients.base import Fatal
 

@@ -108,7 +108,7 @@ def in_flight(
 
 
 def in_threads(
-    call: Callable[[Item, Admit], Any], items: Sequence[Item], window: Window, silence: float
+    call: Callable[[Item, Admit], Any], items: Sequence[Item], window: Window, silence: float | None = None
 ) -> Attempt[Any]:
     """Make blocking calls in daemon threads, so that one stuck on a dead mount cannot hold the process."""
     jobs: queue.SimpleQueue[Call[Item] | None] = queue.SimpleQueue()

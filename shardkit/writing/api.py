@@ -72,9 +72,8 @@ def write(
     )
     sources = manifests_at(manifests, root=root, encoding=settings.encoding, labels=labels, options=storage_options)
     folder = connect(out, storage_options)
-    if not all(store.is_shareable for store in (folder, *(source.root.store for source in sources))):
-        workers, cluster = 1, None
-    pool = Pool(None if workers is None else whole("--workers", workers, 1), cluster)
+    stores = [folder, *(source.root.store for source in sources)]
+    pool = Pool(None if workers is None else whole("--workers", workers, 1), cluster, stores)
     if not overwrite:
         refuse_occupied(folder)
     with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool, pool:

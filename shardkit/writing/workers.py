@@ -1,9 +1,10 @@
 """Run tasks through joblib."""
 
+import gc
 import os
 import signal
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -15,6 +16,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit.errors import ShardkitError, WorkerError
 from shardkit.processes import WORKER_ENVIRONMENT, die_with
+from shardkit.storage import Store
 from shardkit.writing.backend import Backend, Submit
 
 # (tag, function, arguments). The tag comes back with the result.
@@ -29,8 +31,13 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
         return tag, error
 
 
-def _load() -> None:
+def _load(stores: Sequence[Store]) -> None:
+    """Get ready while the driver still reads the manifest."""
     import shardkit.writing.gather  # noqa: F401
+
+    for store in stores:
+        store.warm_up()
+    gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
 
 
 @contextmanager
@@ -45,12 +52,12 @@ def _deaf_children() -> Iterator[None]:
 
 
 @contextmanager
-def _processes(count: int) -> Iterator[Submit]:
+def _processes(count: int, stores: Sequence[Store]) -> Iterator[Submit]:
     executor = ProcessPoolExecutor(count, initializer=die_with, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT)
     try:
         with _deaf_children():
             for _ in range(count):
-                executor.submit(_load)
+                executor.submit(_load, stores)
         yield executor.submit
     finally:
         # Killed first, and wound up only once it has noticed: its own `kill_workers` races with its queue.
@@ -65,13 +72,15 @@ def _processes(count: int) -> Iterator[Submit]:
 class Pool(ExitStack):
     """Runs tasks in this process until it is started. No worker outlives the `with` block."""
 
-    def __init__(self, workers: int | None, cluster: str | None) -> None:
+    def __init__(self, workers: int | None, cluster: str | None, stores: Sequence[Store]) -> None:
         super().__init__()
-        self._workers, self._cluster = workers, cluster
+        self._workers, self._cluster, self._stores = workers, cluster, stores
         self._parallel: Any = None
 
     def start(self) -> None:
         """Bring up the workers, without waiting for them."""
+        if not all(store.is_shareable for store in self._stores):
+            return
         count = self._workers or joblib.cpu_count()
         if self._parallel or (count == 1 and not self._cluster):
             return
@@ -80,7 +89,7 @@ class Pool(ExitStack):
 
             submit, count = self.enter_context(connected(self._cluster))
         else:
-            submit = self.enter_context(_processes(count))
+            submit = self.enter_context(_processes(count, self._stores))
         # With one job, joblib would run the tasks here.
         options = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "3*n_jobs"}
         self._parallel = self.enter_context(joblib.Parallel(max(2, count), Backend(submit), **options))

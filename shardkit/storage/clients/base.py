@@ -48,6 +48,14 @@ class Client:
         except Exception as error:
             return self.outcome(error)
 
+    def at_once(self, result: Awaitable[Any]) -> Any:
+        """Return the outcome of a call that blocks and never waits, with no event loop."""
+        try:
+            self._guarded(result).send(None)
+        except StopIteration as end:
+            return end.value
+        raise AssertionError("the call waited")
+
     def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Attempt[Any]:
         """Make a call for each item, many at a time, on fsspec's event loop."""
         loop, tasks = fsspec.asyn.get_loop(), set[asyncio.Task[None]]()

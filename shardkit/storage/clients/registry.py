@@ -43,9 +43,9 @@ def _general(address: Address, options: dict[str, Any]) -> Client:
 
 def _build(address: Address, options: dict[str, Any]) -> Client:
     if address.protocol == "s3":
-        from shardkit.storage.clients.s3 import S3Client
+        from shardkit.storage.clients.s3_bulk import s3_client
 
-        return S3Client(options)
+        return s3_client(options)
     if address.protocol == "gs":
         from shardkit.storage.clients.gcs import GCSClient
 

@@ -1,25 +1,18 @@
-"""S3 through s3fs. Bulk reads go through obstore, with the credentials and endpoint that s3fs found."""
+"""S3 through s3fs, one request a call."""
 
-import asyncio
 import os
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
-from shardkit.storage.base import Page, T
+from shardkit.storage.base import Page
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
-from shardkit.storage.window import Admit, Refused
+from shardkit.storage.window import Admit
 
 s3fs = MissingExtra.load("s3fs", "Reading and writing s3://", "s3")
-obstore = MissingExtra.load("obstore", "Reading and writing s3://", "s3")
 
-# With any other option, obstore might not do what s3fs does.
-_PLAIN_OPTIONS = {"key", "secret", "token", "anon", "profile", "endpoint_url", "region_name", "requester_pays"}
 _FATAL = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _FATAL_CODES = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "NoSuchBucket", "InvalidBucketName")
 _SINGLE_PUT_BYTES = 1_000_000_000
-_PAGE = 1000
 
 
 def _code(error: Exception) -> str:
@@ -27,8 +20,6 @@ def _code(error: Exception) -> str:
 
 
 class S3Client(Client):
-    most_in_flight = 192
-
     def __init__(self, options: dict[str, Any]) -> None:
         config = {
             "max_pool_connections": 64,
@@ -39,9 +30,6 @@ class S3Client(Client):
         own = {"config_kwargs": config | options.get("config_kwargs", {}), "use_listings_cache": False}
         super().__init__(s3fs.S3FileSystem(**options | own, skip_instance_cache=True))
         self.fs.retries = 1
-        self._is_plain = {*options, *options.get("client_kwargs", ())} - {"client_kwargs"} <= _PLAIN_OPTIONS
-        self._fast: dict[str, asyncio.Future[Any]] = {}
-        self._rescues = 0
 
     def outcome(self, error: Exception) -> Fault | Exception:
         if type(error).__name__ in _FATAL or _code(error) in _FATAL_CODES:
@@ -57,69 +45,6 @@ class S3Client(Client):
         bucket, _, key = path.partition("/")
         return await self.fs._call_s3(method, Bucket=bucket, **{"Key": key} | self.fs.req_kw | arguments)
 
-    async def _credentials(self) -> dict[str, Any]:
-        client = await self.fs.set_session()
-        found = await client._request_signer._credentials.get_frozen_credentials()
-        # botocore renews credentials ten minutes early, and obstore asks again five minutes before this.
-        until = datetime.now(UTC) + timedelta(minutes=6)
-        return {
-            "access_key_id": found.access_key,
-            "secret_access_key": found.secret_key,
-            "token": found.token,
-            "expires_at": until,
-        }
-
-    async def _open_fast(self, bucket: str) -> Any:
-        client = await self.fs.set_session()
-        endpoint, region = client.meta.endpoint_url, client.meta.region_name or "us-east-1"
-        if endpoint in ("https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com"):
-            try:
-                answer = await client.head_bucket(Bucket=bucket)
-            except Exception as error:  # a refusal names the bucket's region too
-                answer = getattr(error, "response", {})
-            region = answer["ResponseMetadata"]["HTTPHeaders"]["x-amz-bucket-region"]
-            endpoint = f"https://s3.{region}.amazonaws.com"
-        return obstore.store.S3Store(
-            bucket,
-            config={
-                "endpoint": endpoint,
-                "region": region,
-                "virtual_hosted_style_request": False,
-                "skip_signature": bool(self.fs.anon),
-                "request_payer": bool(self.fs.req_kw),
-            },
-            client_options={
-                "allow_http": endpoint.startswith("http:"),
-                "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
-                "timeout": timedelta(seconds=SILENT_SECONDS),
-            },
-            retry_config={"max_retries": 0, "backoff": {}, "retry_timeout": timedelta(seconds=SILENT_SECONDS)},
-            credential_provider=None if self.fs.anon else self._credentials,
-        )
-
-    async def _either(self, path: str, fast: Callable[[Any, str], Awaitable[T]], sure: Callable[[], Awaitable[T]]) -> T:
-        """Try obstore, and leave every failure but "no such key" to s3fs, which alone judges them."""
-        bucket, _, key = path.partition("/")
-        if not self._is_plain or self._rescues > 64 or "//" in f"/{key}/" or "/." in f"/{key}":
-            return await sure()
-        try:
-            if bucket not in self._fast:
-                self._fast[bucket] = asyncio.ensure_future(self._open_fast(bucket))
-            opening = self._fast[bucket]
-            result = await fast(opening.result() if opening.done() else await asyncio.shield(opening), key)
-            self._rescues = 0
-            return result
-        except Refused:
-            raise
-        except FileNotFoundError as error:
-            if "NoSuchKey" in str(error):
-                raise
-        except Exception:
-            pass
-        result = await sure()
-        self._rescues += 1  # many in a row: obstore does not suit this store
-        return result
-
     async def _get(self, path: str, admit: Admit, **arguments: str) -> bytes:
         answer = await self._call("get_object", path, **arguments)
         try:
@@ -129,34 +54,18 @@ class S3Client(Client):
             answer["Body"].close()
 
     async def read(self, path: str, admit: Admit) -> bytes:
-        async def fast(store: Any, key: str) -> bytes:
-            answer = await obstore.get_async(store, key)
-            admit(answer.range[1])
-            return bytes(await answer.bytes_async())
-
-        return await self._either(path, fast, lambda: self._get(path, admit))
+        return await self._get(path, admit)
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
-        async def fast(store: Any, key: str) -> bytes:
-            return bytes(await obstore.get_range_async(store, key, start=start, end=stop))
-
         try:
-            return await self._either(
-                path, fast, lambda: self._get(path, lambda size: None, Range=f"bytes={start}-{stop - 1}")
-            )
+            return await self._get(path, lambda size: None, Range=f"bytes={start}-{stop - 1}")
         except OSError as error:
             if _code(error) != "InvalidRange":
                 raise
             return b""
 
     async def size(self, path: str) -> int:
-        async def fast(store: Any, key: str) -> int:
-            return int((await obstore.head_async(store, key))["size"])
-
-        async def sure() -> int:
-            return int((await self._call("head_object", path))["ContentLength"])
-
-        return await self._either(path, fast, sure)
+        return int((await self._call("head_object", path))["ContentLength"])
 
     async def download(self, path: str, local: str) -> None:
         body = (await self._call("get_object", path))["Body"]
@@ -191,21 +100,11 @@ class S3Client(Client):
         return [name for name, _ in found]
 
     async def page(self, folder: str, token: str) -> Page | None:
-        key = folder.partition("/")[2]
-        prefix = key and key + "/"
-
-        async def fast(store: Any, _: str) -> tuple[list[tuple[str, int]], bool]:
-            found: Any = await anext(
-                aiter(obstore.list(store, key or None, offset=(token and prefix + token) or None, chunk_size=_PAGE)), []
-            )
-            return [(one["path"][len(prefix) :], one["size"]) for one in found], len(found) >= _PAGE
-
-        async def sure() -> tuple[list[tuple[str, int]], bool]:
-            found, answer = await self._list(folder, **{"StartAfter": prefix + token} if token else {})
-            return found, answer.get("IsTruncated", False)
-
-        found, has_more = await self._either(folder + "/*", fast, sure)
-        return (found, found[-1][0] if has_more else None) if found or not has_more else None
+        after = f"{folder}/{token}".partition("/")[2]
+        found, answer = await self._list(folder, **{"StartAfter": after} if token else {})
+        if not answer.get("IsTruncated"):
+            return found, None
+        return (found, found[-1][0]) if found else None
 
     async def delete(self, path: str) -> None:
         await self._call("delete_object", path)

@@ -28,11 +28,9 @@ class SerialClient(Client):
 
     def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Attempt[Any]:
         for position in self._order(items):
-            try:
-                with self._lock:
-                    self._guarded(call(items[position], refuse_too_large)).send(None)
-            except StopIteration as end:
-                yield position, end.value.fault if isinstance(end.value, Refused) else end.value
+            with self._lock:
+                outcome = self.at_once(call(items[position], refuse_too_large))
+            yield position, outcome.fault if isinstance(outcome, Refused) else outcome
 
     def _open(self, path: str) -> IO[bytes]:
         file: IO[bytes] = self.fs.open(path, "rb")
