@@ -49,6 +49,7 @@ def main() -> None:
             parts[name].load_state_dict(state)
 
     for epoch in range(loader.state_dict()["epoch"], args.epochs):
+        losses = []
         for step, batch in enumerate(loader, 1):
             scores = model(batch["image"].to(device) / 255)[:, :, 0].permute(2, 0, 1).log_softmax(2)
             loss = nn.functional.ctc_loss(
@@ -57,10 +58,11 @@ def main() -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            losses.append(loss.detach())
             if args.checkpoint and step % SAVE_EVERY == 0:
                 torch.save({name: part.state_dict() for name, part in parts.items()}, args.checkpoint + ".new")
                 os.replace(args.checkpoint + ".new", args.checkpoint)
-        print(f"Epoch {epoch + 1}: loss {loss.item():.3f}")
+        print(f"Epoch {epoch + 1}: loss {torch.stack(losses).mean():.3f}")
 
     right = 0
     model.eval()

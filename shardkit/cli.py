@@ -126,7 +126,7 @@ _COMMANDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
     parser = _Parser(prog="shardkit", description="Turn lists of images and labels into TFRecord or WebDataset shards.")
     parser.add_argument("--version", action="version", version=f"shardkit {shardkit.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -142,11 +142,13 @@ def _parser() -> argparse.ArgumentParser:
             help="for fsspec, as in anon=true or s3.profile=work; may be repeated",
         )
         command.set_defaults(run=run)
-    return parser
+        if argv and argv[0] == name:  # only a command's own parser takes options between the manifests
+            return vars(command.parse_intermixed_args(argv[1:]))
+    return vars(parser.parse_args(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     run = arguments.pop("run")
     # NumPy's BLAS threads spin as they start, and nothing here uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -169,8 +171,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("shardkit: interrupted." + " The same command resumes." * (run is _write), file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `shardkit ls out | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except BrokenPipeError:  # whoever read the output has gone, which is fine only for `ls | head`
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 0 if run is _ls else 1
     finally:
         logger.removeHandler(handler)

@@ -10,7 +10,7 @@ from typing import Any
 from shardkit.errors import UsageError
 
 FORMATS = ("tfrecord", "webdataset")
-LABELS = ("text", "class")
+LABELS = ("text", "class", "class-names")
 STORES = ("original", "jpeg", "png", "raw")
 
 

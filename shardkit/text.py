@@ -6,7 +6,8 @@ import re
 IMAGE_EXTENSION = r"\.(?i:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|mpo)"
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
 
-_USER = re.compile(r"(?<=://)[^/]*@")
+# The second form is a password with a slash in it: after the colon comes no port, and no link of a chain.
+_USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:\[]*:(?![0-9]*(?:/|$)|:)[^@]*@)")
 _QUERY = re.compile(r"(https?://[^?]*)\?(.*)", re.I | re.S)
 _URL = re.compile(r"\w{1,16}://[^\s'\"<>]+")
 _NAMES_IMAGE = re.compile(IMAGE_EXTENSION + "$")
@@ -16,7 +17,8 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 def _is_public(parameter: str) -> bool:
     name, _, value = parameter.partition("=")
     # Every CDN has its own name for a signature, but none is short.
-    return not SECRET_NAME.search(name) and (len(value or name) < 16 or bool(_NAMES_IMAGE.search(value)))
+    is_short = len(value or name) < (16 if value.isdigit() else 8)
+    return not SECRET_NAME.search(name) and (is_short or bool(_NAMES_IMAGE.search(value)))
 
 
 def redact(location: str) -> str:
@@ -35,6 +37,11 @@ def redact_within(message: str) -> str:
     return _URL.sub(lambda found: redact(found[0]), message)
 
 
+def redact_line(line: str) -> str:
+    """Redact a piece of a manifest, in which a URL may hold spaces and quotes."""
+    return redact_within("\t".join(map(redact, line.split("\t"))))
+
+
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on, as JSON does."""
     return text if text.isprintable() else _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
@@ -42,7 +49,7 @@ def printable(text: str) -> str:
 
 def excerpt(text: str, width: int = 100) -> str:
     """Quote a piece of a user's file in a message."""
-    text = redact_within(text)
+    text = redact_line(text)
     return repr(text[:width]) + ("..." if len(text) > width else "")
 
 

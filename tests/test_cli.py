@@ -61,6 +61,16 @@ def test_ls_into_a_closed_pipe(written):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+def test_a_write_that_loses_its_terminal_claims_no_success(corpus, out):
+    with subprocess.Popen([*COMMAND, "write", corpus.manifest, out], stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert (process.returncode == 0) == (out / "shardkit.json").exists()
+
+
+def test_options_may_stand_between_manifests(corpus, out):
+    assert json.loads(cli("write", corpus.manifest, "--json", corpus.manifest, out).stdout)["written"] == 600
+
+
 def test_help_loads_nothing_heavy(tmp_path):
     text = "import sys, shardkit.cli; print({'numpy', 'joblib', 'fsspec', 'cv2'} & set(sys.modules))"
     assert script(tmp_path, text).stdout == "set()\n"

@@ -186,3 +186,10 @@ def test_stacks_give_the_pixels_of_single_images(channels, subsampling, size):
         seen += positions
     assert sorted(seen) == list(range(300))
     np.testing.assert_array_equal(batch[..., None], [shardkit.preprocess(data, size, 1) for data in files])
+
+
+@pytest.mark.parametrize(
+    "deep", [GREY.astype(np.uint16), GREY.astype(np.int32), GREY.astype(np.float32) / 250], ids=range(3)
+)
+def test_deep_files_with_shallow_values_do_not_turn_black(tf, deep):
+    assert np.abs(both_readers(tf, stored(encoded(deep, "TIFF"))[0])[:, :, 0] - GREY).max() <= 5

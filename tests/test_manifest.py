@@ -130,3 +130,14 @@ def test_any_text_is_parsed_or_refused(parse, pieces):
         assert parse("".join(pieces))
     except ManifestError as error:
         assert "list.txt" in str(error)
+
+
+@pytest.mark.parametrize("separator", "\t ")
+def test_first_rows_with_no_extension_are_no_title(parse, separator):
+    rows = [("scans/a", "x"), ("scans/b", "y"), *ROWS]
+    assert parse("".join(f"{path}{separator}{label}\n" for path, label in rows)) == rows
+
+
+def test_a_wrong_named_encoding(parse):
+    with pytest.raises(ManifestError, match="utf-16-le"):
+        parse(b"a.jpg\txy\nb", encoding="utf-16")

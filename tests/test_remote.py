@@ -168,11 +168,25 @@ def test_signatures_reach_the_server_and_nothing_else(corpus, tmp_path, out):
         ),
         ("https://h/a.jpg?md5=YWJjZGVmZ2hpamtsbW5vcA==", "https://h/a.jpg"),
         ("zip://a::https://t0ken@h/a.zip?token=1", "zip://a::https://h/a.zip"),
+        ("sftp://bob:ab/cd@host/x", "sftp://host/x"),
+        ("http://h:80/a@2x.jpg?s=9f8e7d6c5b4a&id=123456789", "http://h:80/a@2x.jpg?id=123456789"),
         ("s3://bucket/a@b?key=1.jpg", "s3://bucket/a@b?key=1.jpg"),
     ],
 )
 def test_redaction(url, shown):
     assert redact(url) == shown
+
+
+def test_secrets_in_rows_that_do_not_parse_and_in_wrong_urls(corpus, tmp_path, out):
+    odd = "http://127.0.0.1:9/my file.jpg?Signature=SECRET\nhttp://u:it'SECRET@127.0.0.1:9/1.jpg\n"
+    (tmp_path / "m.txt").write_text("d0/0.jpg\ta\n" * 5 + odd)
+    said = [
+        cli("write", tmp_path / "m.txt", out, "--root", root)
+        for root in (corpus.root, "s3://K:a/SECRET@b", "s3://K:SECRET@b")
+    ]
+    assert [done.returncode for done in said] == [0, 2, 2]
+    assert len(rejects(out)) == 2
+    assert "SECRET" not in repr([said[0].stdout, [done.stderr for done in said], tree(out)])
 
 
 def test_headers_go_only_to_the_roots_host(corpus, tmp_path, out):

@@ -188,6 +188,9 @@ def test_repeating_a_run_changes_nothing_and_another_is_refused(corpus, out):
     with pytest.raises(OutputError, match="--overwrite"):
         write(corpus.manifest, out, seed=1)
     assert (tree(out), (out / "shardkit.json").stat().st_mtime_ns) == before
+    os.truncate(out / "train-00000.tfrecord", 100)
+    with pytest.raises(OutputError, match="wrong size"):
+        write(corpus.manifest, out)
     (out / "train-00000.tfrecord").unlink()
     with pytest.raises(OutputError, match=r"train-00000\.tfrecord is missing"):
         write(corpus.manifest, out)
@@ -257,3 +260,27 @@ print([child for child in psutil.Process().children() if "LokyProcess" in " ".jo
 """
     assert script(tmp_path, text, corpus.manifest, out).stdout.split() == ["300", "set()", "[]"]
     assert len(shard_files(out)) == 2
+
+
+def test_class_labels_as_floats_or_as_names(corpus, tmp_path):
+    def labels(out, given, **options):
+        manifest = corpus.listing(tmp_path / "m.txt", [("d0/0.jpg", label) for label in given])
+        write(manifest, tmp_path / out, root=corpus.root, **{"labels": "class"} | options)
+        return [label for _, label in contents(tmp_path / out, options.get("split"))]
+
+    assert labels("floats", ["2.0", "10.0", "0.000"]) == [2, 10, 0]
+    for unclear in "012A", ["1.5", "2.5"], ["1 2", "3 4"]:
+        with pytest.raises(ManifestError, match="--labels class-names"):
+            labels("names", unclear)
+    assert labels("names", "A521", labels="class-names") == [3, 2, 1, 0]
+    assert labels("names", "51", split="val") == [2, 0]
+
+
+def test_adding_overwrite_reads_an_unfinished_runs_images_again(tmp_path, out):
+    corpus = make_corpus(tmp_path / "images", 40)
+    corpus.listing(corpus.manifest, [*corpus.rows, ("gone.jpg", "x")])
+    with pytest.raises(TooManyRejects):
+        write(corpus.manifest, out, max_bad=0, shuffle=False)
+    (corpus.root / "d0/0.jpg").write_bytes(corpus.image(1))
+    write(corpus.manifest, out, shuffle=False, overwrite=True)
+    assert shardkit.open(out)[0].image == corpus.image(1)

@@ -43,11 +43,14 @@ def _load(data: bytes) -> Image.Image:
 def _narrow(image: Image.Image) -> Image.Image:
     """Bring deep grey to 8 bits. Pillow's own conversion would clip it to white."""
     values = np.asarray(image)
-    if image.mode == "F":
-        values = np.nan_to_num(values)
-        levels = np.rint(values * 255) if values.max() <= 1 else values
+    values = np.nan_to_num(values)
+    top = float(values.max())
+    if image.mode == "F" and top <= 2:
+        levels = np.rint(values * 255)
+    elif top < 256:  # 8-bit levels in a deeper file, which the high byte would turn black
+        levels = values
     else:
-        levels = values >> 8
+        levels = values >> 8 if image.mode != "F" and top < 65536 else values * (255 / top)
     narrow = Image.fromarray(np.clip(levels, 0, 255).astype(np.uint8))
     if "transparency" in image.info:
         narrow.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))

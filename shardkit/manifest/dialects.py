@@ -12,9 +12,12 @@ from shardkit.text import IMAGE_EXTENSION, excerpt
 
 IMAGE_PATH = re.compile(rf"(?:{IMAGE_EXTENSION}(?:\?\S*)?|://\S+)$")
 _SAMPLE_LINES = 200
+_TITLE_LINES = 3
 _BLANK = " \t,;|\xa0\u3000\x1a"  # a spreadsheet saves an empty row as its separators
-_PATH_LIKE = re.compile(r"[/\\]\S*\d|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
-_HEADINGS = re.compile(r"(?i)(image|img|file)?[ _-]?(name|path|id)?s?")
+_PATH_LIKE = re.compile(r"[/\\]|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
+_HEADINGS = re.compile(
+    r'(?i)["# ]*(?:image|img|file|picture|crop|filename)?[ _-]?(?:file)?[ _-]?(?:name|path|id|url)?s?"?'
+)
 # Up to the first image extension that a space follows, so that paths may hold spaces.
 _SPACED_PATH = rf"(?:[^.\n]*+\.)*?[^.\n]*+{IMAGE_EXTENSION}(?:\?[^ \n]*+)?|[^ \t\n]++"
 
@@ -76,11 +79,16 @@ def _good(rows: Rows, test: Callable[[str], object]) -> list[int]:
     return [rows.lines[at] for at, path in enumerate(rows.paths) if at not in rows.faults and test(path)]
 
 
-def _preamble(rows: Rows, first_good: int) -> int:
-    """Count the rows before the data: a title and a header."""
+def _preamble(rows: Rows, first_good: int, is_prose: bool) -> int:
+    """Count the rows before the data: a title and a header. In doubt a line is a row, so that it is accounted for.
+
+    `is_prose` says that any line of words fits the dialect.
+    """
     for at, path in enumerate(rows.paths):
-        fits = at not in rows.faults
-        if rows.lines[at] >= first_good or re.search(IMAGE_EXTENSION, path) or (fits and _PATH_LIKE.search(path)):
+        if rows.lines[at] >= first_good or re.search(IMAGE_EXTENSION, path):
+            return at
+        is_title = is_prose and at < _TITLE_LINES and not _PATH_LIKE.search(path)
+        if at not in rows.faults and rows.labels[at] and not (is_title or _HEADINGS.fullmatch(path)):
             return at
     return 0
 
@@ -97,7 +105,7 @@ def detect(block: Block, name: str) -> tuple[Dialect, int]:
         rows = dialect.parse(sample)
         good = _good(rows, test)
         if 2 * len(good) > len(with_image or filled) and dialect.is_plausible(rows):
-            return dialect, _preamble(rows, good[0])
+            return dialect, _preamble(rows, good[0], dialect.name == "space")
     example = (with_image or [lines[filled[0]]])[0]
     raise ManifestError(
         f"{name}, line {block.line + lines.index(example)}: cannot read {excerpt(example)}. "

@@ -12,6 +12,8 @@ from shardkit.text import counted, excerpt
 _NUMBER = r"-?[0-9]++(?:\.0++)?"
 _NUMBERS = re.compile(rf"\0 *+{_NUMBER}(?:[ ,]++{_NUMBER})*+ *+(?=\0)")
 _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
+_ANY_NUMBER = re.compile(r"[-+]?[0-9][0-9., ]*")
+_AS_FLOAT = re.compile(r"^([0-9]+)\.0+$")
 _CLASS_ID = re.compile(r"[0-9]{1,9}")
 
 
@@ -28,8 +30,10 @@ class Census:
 
     def take(self, rows: Rows) -> None:
         """Count a block's labels, and mark those that cannot be of the given kind."""
-        if self._kind == "class":
+        if self._kind in ("class", "class-names"):
             rows.labels = [label.strip() for label in rows.labels]
+            if self._kind == "class" and ".0" in "".join(rows.labels):  # ids as pandas writes them
+                rows.labels = [_AS_FLOAT.sub(r"\1", label) for label in rows.labels]
             for at, label in enumerate(rows.labels):
                 if not label:
                     rows.faults.setdefault(at, Fault.BAD_LABEL)
@@ -85,9 +89,9 @@ class Census:
 def are_class_ids(classes: set[str]) -> bool:
     """Say whether class labels are ids, which are kept, or names, which get numbered."""
     names = [label for label in classes if not _CLASS_ID.fullmatch(label)]
-    if names and len(names) < len(classes) / 2:
+    if names and (len(names) < len(classes) / 2 or all(map(_ANY_NUMBER.fullmatch, names))):
         raise ManifestError(
-            f"most class labels are ids, but {excerpt(min(names))} is not a whole number from 0 to 999,999,999. "
-            "Mend or remove the rows that have it."
+            f"the class labels look like ids, but {excerpt(min(names))} is not a whole number from 0 to 999,999,999. "
+            "Mend the rows that have it or, if the classes are all names, give --labels class-names."
         )
     return not names

@@ -36,6 +36,8 @@ def decode(chunks: Iterable[bytes], name: str, encoding: str, option: str = "--e
             f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not {error.encoding}, "
             f"so the file is binary or in another encoding. {fix}"
         ) from None
+    except UnicodeError as error:
+        raise ManifestError(f"{name}, line {line}: not {encoding} ({error}). {fix}") from None
 
 
 def blocks(texts: Iterable[str], name: str) -> Iterator[Block]:

@@ -3,14 +3,17 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from shardkit.arrays import T
 from shardkit.errors import TransformError, UsageError, WorkerError
 from shardkit.options import whole
-from shardkit.reading.assembly import Batch, SampleFailure, Task
-from shardkit.reading.options import arrange
+from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
+from shardkit.reading.options import Fields, arrange
 from shardkit.reading.order import Step
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import Planner
@@ -21,6 +24,7 @@ _SMALL_BYTES = 4_000_000  # a dataset that is decoded before a worker would have
 _MAX_WORKERS = 16
 _READY_BYTES = 64_000_000
 
+Convert = Callable[[str, Any], Any]
 Position = tuple[int, int]  # epoch, step
 
 
@@ -35,14 +39,19 @@ def as_numpy(name: str, value: Any) -> Any:
     return np.array(value, object) if name == "text" else value
 
 
+def _finish(assembler: Assembler, convert: Convert, fields: Fields | None, task: Task, whole: Batch) -> list[Any]:
+    """Runs ahead of the caller, in the pipeline's threads, which must not keep the loader alive."""
+    batches = assembler.split(task, whole)
+    return [arrange(fields, {name: convert(name, value) for name, value in batch.items()}) for batch in batches]
+
+
 class Loader:
     """An iterable of batches. Each pass is the next epoch, and gives this rank its share of every sample once."""
 
-    def __init__(
-        self, planner: Planner, convert: Callable[[str, Any], Any] = as_numpy, channels_first: bool = False
-    ) -> None:
-        self.planner, self._convert = planner, convert
+    def __init__(self, planner: Planner, convert: Convert = as_numpy, channels_first: bool = False) -> None:
+        self.planner = planner
         self._assembler = planner.assembler(channels_first)
+        self._finish = partial(_finish, self._assembler, convert, planner.options.fields)
         # Between passes the workers stay, with the next epoch's first batches ready.
         self._parked: dict[Position, Pipeline] = {}
         self._live: weakref.WeakSet[Pipeline] = weakref.WeakSet()
@@ -108,10 +117,12 @@ class Loader:
         self._parked.clear()
         _close_all(self._live)
 
+    def _clear_parked(self) -> None:
+        while self._parked:
+            self._parked.popitem()[1].close()
+
     def _start(self, position: Position) -> Pipeline:
-        for stale in self._parked.values():
-            stale.close()
-        self._parked.clear()
+        self._clear_parked()
         options, order = self.planner.options, self.planner.order
         workers = options.workers
         if workers is None:
@@ -119,7 +130,7 @@ class Loader:
             decodes = "image" in self.planner.fields and not is_light
             workers = min(_usable_cores(), _MAX_WORKERS) if decodes or options.transform else 0
         depth = max(CHANNELS * workers, min(_READY_BYTES // self.planner.task_bytes, 32), 2)
-        pipeline = Pipeline(self._assembler, self.planner.tasks(*position), workers, depth)
+        pipeline = Pipeline(self._assembler, self.planner.tasks(*position), self._finish, workers, depth)
         self._live.add(pipeline)
         return pipeline
 
@@ -130,7 +141,7 @@ class Loader:
             f"the transform failed on {path!r} (index {task.indices[failure.position]}):\n{failure.trace}"
         )
 
-    def _result(self, task: Task | None, get: Callable[[], Batch]) -> Batch:
+    def _result(self, task: Task | None, get: Callable[[], T]) -> T:
         try:
             return get()
         except SampleFailure as failure:
@@ -141,40 +152,49 @@ class Loader:
                 member.shards.confirm_present()  # it may have died of a shard that was cut
             raise
 
-    def _batches(self, pipeline: Pipeline) -> Iterator[Batch]:
-        while True:
-            task, future = pipeline.take()
-            whole = self._result(task, future.result)
-            assert task
-            yield from self._assembler.split(task, whole)
-
     def example(self) -> Batch:
         """Build a batch of one sample in this process, to learn what the transform returns."""
         task = self.planner.task(0, [Step(np.zeros(1, np.int64), np.zeros(1, np.int64))])
         return self._result(task, lambda: self._assembler(task))
 
+    def begin_pass(self) -> Position:
+        self._consumed = self._next
+        return self._next
+
+    def produce(self, start: Position) -> Generator[Any, None, None]:
+        """Yield the rest of an epoch, leaving the position alone. The workers stop if it is not read to its end."""
+        pipeline = self._parked.pop(start, None)
+        if pipeline is None or pipeline.owner != os.getpid():
+            pipeline = self._start(start)
+        left = len(self) - start[1]
+        try:
+            while left:
+                task, future = pipeline.take()
+                batches = self._result(task, future.result)[::-1]
+                while batches:
+                    if not (left := left - 1):
+                        self._clear_parked()
+                        self._parked[start[0] + 1, 0] = pipeline
+                    yield batches.pop()
+        finally:
+            if left:
+                pipeline.close()
+
+    def consume(self, start: Position) -> Iterator[None]:
+        """Move the position on by one batch at each turn."""
+        epoch, first = start
+        for step in range(first + 1, len(self) + 1):
+            self._consumed = (epoch, step) if step < len(self) else (epoch + 1, 0)
+            if step == len(self) or step - first == PEEK + 1:
+                self._next = epoch + 1, 0
+            yield None
+
     def __iter__(self) -> Generator[Any, None, None]:
         # A generator, so that an iterator that is never read does nothing.
-        epoch, first = self._consumed = self._next
-        pipeline = self._parked.pop((epoch, first), None)
-        if pipeline is None or pipeline.owner != os.getpid():
-            pipeline = self._start((epoch, first))
-        batches, is_parked = self._batches(pipeline), False
-        try:
-            for step in range(first + 1, len(self) + 1):
-                batch = {name: self._convert(name, value) for name, value in next(batches).items()}
-                self._consumed = epoch, step
-                if step == len(self):
-                    self._next = self._consumed = epoch + 1, 0
-                    if other := self._parked.pop(self._next, None):
-                        other.close()
-                    self._parked[self._next], is_parked = pipeline, True
-                elif step - first == PEEK + 1:
-                    self._next = epoch + 1, 0
-                yield arrange(self.planner.options.fields, batch)
-        finally:
-            if not is_parked:
-                pipeline.close()
+        start = self.begin_pass()
+        with closing(self.produce(start)) as batches:
+            for batch, _ in zip(batches, self.consume(start), strict=False):
+                yield batch
 
 
 def _close_all(pipelines: "weakref.WeakSet[Pipeline]") -> None:

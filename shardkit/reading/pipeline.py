@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
 import cloudpickle
 
@@ -19,16 +20,17 @@ from shardkit.reading.worker import Channel, spawn
 _JOIN_SECONDS = 2
 
 Build = Callable[[Task, Allocate], Batch]
+Finish = Callable[[Task, Batch], list[Any]]  # gives the batches as the caller gets them
 
 
 class Pipeline:
     """Threads take tasks in turn, and each hands its own to a worker or, without workers, builds it."""
 
-    def __init__(self, assembler: Assembler, tasks: Iterator[Task], workers: int, depth: int) -> None:
+    def __init__(self, assembler: Assembler, tasks: Iterator[Task], finish: Finish, workers: int, depth: int) -> None:
         self._tasks, self._turn, self._room = tasks, threading.Lock(), threading.Semaphore(depth)
-        self._ready: queue.SimpleQueue[tuple[Task | None, Future[Batch]]] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[tuple[Task | None, Future[list[Any]]]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._buffers = Buffers(spare=depth)
+        self._finish, self._buffers = finish, Buffers(spare=depth)
         self._is_closed, self.owner = False, os.getpid()
         builders: list[Build] = [] if workers else [assembler]
         try:
@@ -47,21 +49,21 @@ class Pipeline:
 
     def _feed(self, build: Build) -> None:
         while self._room.acquire() and not self._is_closed:
-            task, future = None, Future[Batch]()
+            task, future = None, Future[list[Any]]()
             try:
                 with self._turn:
                     try:
                         task = next(self._tasks)
                     finally:
                         self._ready.put((task, future))
-                future.set_result(build(task, self._buffers.allocate))
+                future.set_result(self._finish(task, build(task, self._buffers.allocate)))
             except BaseException as error:
                 future.set_exception(error)
                 break
         if isinstance(build, Channel):
             build.close()
 
-    def take(self) -> tuple[Task | None, "Future[Batch]"]:
+    def take(self) -> tuple[Task | None, "Future[list[Any]]"]:
         """Return the next task and its result. The task is None if planning it failed."""
         item = self._ready.get()
         self._room.release()
@@ -72,6 +74,9 @@ class Pipeline:
             return
         self._is_closed = True
         self._room.release(len(self._threads))
+        closed = Future[list[Any]]()
+        closed.set_exception(UsageError("the loader was closed in the middle of a pass"))
+        self._ready.put((None, closed))
         for process in self._processes:
             process.kill()
         for process in self._processes:

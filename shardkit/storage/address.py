@@ -49,7 +49,12 @@ class Address:
         protocol = ALIASES.get(scheme, scheme)
         if protocol == "file":
             return cls(protocol, "", os.path.abspath(os.path.expanduser(rest)))
+        before_query = text.partition("?")[0]
+        if protocol in ENDPOINTS and "@" not in rest.partition("/")[0] and redact(before_query) != before_query:
+            raise UsageError(f"{redact(text)}: write a slash in a password as %2F, or pass it as a storage option")
         if protocol in ("s3", "gs"):
+            if "@" in rest.partition("/")[0]:
+                raise UsageError(f"{redact(text)}: a bucket's keys go in the environment or in storage options")
             return cls(protocol, f"{protocol}://", rest.rstrip("/"))
         if protocol in ("zip", "tar"):
             path, _, target = rest.partition("::")

@@ -1,6 +1,7 @@
 """The output folder: what may be written there, what a rerun can keep, and the commit."""
 
 import json
+import logging
 import re
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,6 +17,7 @@ from shardkit.writing.gather import Finished
 from shardkit.writing.job import work_folder
 from shardkit.writing.plan import Plan
 
+logger = logging.getLogger("shardkit")
 _STATE = "run.json"
 
 
@@ -70,9 +72,16 @@ class Output:
     def confirm_finished(self) -> None:
         """Make sure that a split which the index lists is still there, and tidy up after its last moments."""
         assert self.index
-        present = {*self._store.list(), *(f"{PRIVATE}/{name}" for name in self._store.list(PRIVATE))}
-        if gone := self._indexed() - present:
-            raise OutputError(f"{self._store.locate(min(gone))} is missing. Give --overwrite to write the split again.")
+        expected: dict[str, int | None] = dict.fromkeys(self._indexed())
+        for shard in self.index.splits[self._split].shards:
+            expected |= {shard.name: shard.size, sidecar_name(shard.name): shard.sidecar_size}
+        names = sorted(expected)
+        for at, size in self._store.stat(names):
+            if isinstance(size, Fault) or expected[names[at]] not in (size, None):
+                problem = "is missing" if isinstance(size, Fault) else "has the wrong size"
+                raise OutputError(
+                    f"{self._store.locate(names[at])} {problem}. Give --overwrite to write the split again."
+                )
         if not self._state().get("identity", {}).get("staged"):  # an unfinished overwrite may yet be resumed
             self.discard_work()
 
@@ -89,7 +98,8 @@ class Output:
                 "Move it away, or choose another folder or --split."
             )
         state = self._state()
-        if state.get("identity") == identity:
+        # Adding --overwrite to a command asks for the images to be read again.
+        if state.get("identity") == identity and (state["overwrite"] or not overwrite):
             return Plan(**state["plan"]), self._chain()
         is_other_run = state.get("identity", {}).get("fingerprint") != identity["fingerprint"]
         if is_other_run and not overwrite and set(ours) & set(self._store.list()):
@@ -97,9 +107,13 @@ class Output:
                 f"{self._store} holds shards of split '{self._split}' from an unfinished run with other manifests "
                 "or options. Repeat that command to finish it, or give --overwrite to discard it."
             )
+        if not is_other_run and not overwrite:
+            logger.warning("Starting afresh: the dataset or shardkit has changed since this run was interrupted")
         return None, []
 
-    def start(self, identity: dict[str, Any], plan: Plan, chain: list[Finished], resumed: bool) -> set[str]:
+    def start(
+        self, identity: dict[str, Any], plan: Plan, chain: list[Finished], resumed: bool, overwrite: bool
+    ) -> set[str]:
         """Remove what this attempt cannot use. Return the names of the parts that it may."""
         if not resumed:
             self.discard_work()
@@ -116,7 +130,10 @@ class Output:
                 if name not in self._indexed()
             ]
         )
-        self._store.put(f"{self._work}/{_STATE}", json.dumps({"identity": identity, "plan": asdict(plan)}).encode())
+        self._store.put(
+            f"{self._work}/{_STATE}",
+            json.dumps({"identity": identity, "overwrite": overwrite, "plan": asdict(plan)}).encode(),
+        )
         return {name for name in work if name.endswith(".part")}
 
     def discard_work(self, split: str | None = None) -> None:

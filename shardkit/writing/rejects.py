@@ -12,7 +12,7 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import Fault, TooManyRejects
-from shardkit.text import counted, excerpt, json_line, redact, redact_within
+from shardkit.text import counted, excerpt, json_line, redact, redact_line
 from shardkit.writing.spool import Spool
 
 _BLOCK = 4096
@@ -40,7 +40,7 @@ def listed(spool: Spool, rejects: Array, first_row: int = 0) -> Iterator[Reject]
             name = spool.manifests[selection.source].name
             columns = selection.rows.tolist(), selection.lines.tolist(), selection.columns()[0], faults
             for row, line, path, fault in zip(*columns, strict=False):
-                shown = (redact_within if fault is Fault.BAD_ROW else redact)(path.decode())
+                shown = (redact_line if fault is Fault.BAD_ROW else redact)(path.decode())
                 yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
 
 

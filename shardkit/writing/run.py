@@ -82,7 +82,7 @@ class Writer:
                 return self._report(old, same[0], [], resumed=True, unchanged=not settings.overwrite)
             if not settings.overwrite:
                 raise OutputError(
-                    f"{self._out} already has a split '{settings.split}', from other manifests or options. "
+                    f"{self._out} already has a split '{settings.split}', from other manifests, roots or options. "
                     "Give --overwrite to replace it, or another --split or folder."
                 )
         censuses = [manifest.census for manifest in self._spool.manifests]
@@ -127,12 +127,12 @@ class Writer:
             settings.recipe,
             plan.image_extension,
             index.next_row,
-            settings.labels,
+            index.labels,
             classes,
             staged,
         )
         chain = self._still_valid(job, trial, chain)
-        parts = self._output.start(identity, plan, chain, earlier is not None)
+        parts = self._output.start(identity, plan, chain, earlier is not None, settings.overwrite)
         if resumed := bool(chain or parts):
             logger.info(
                 "Resuming, with %d shards and %d parts already done", sum(len(one.shards) for one in chain), len(parts)

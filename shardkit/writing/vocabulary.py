@@ -18,7 +18,8 @@ def _kind(index: Index) -> str:
 def extended(base: Index | None, labels: str, censuses: list[Census]) -> Index:
     """Return `base` with a run's new characters or classes at the end, so that no id changes."""
     names = set[str]().union(*(census.classes for census in censuses))
-    own = Index(labels, classes=None if are_class_ids(names) else [])
+    are_names = labels == "class-names" or (labels == "class" and base and base.classes is not None)
+    own = Index("text" if labels == "text" else "class", classes=[] if are_names or not are_class_ids(names) else None)
     base = base or own
     if _kind(base) != _kind(own):
         raise OutputError(

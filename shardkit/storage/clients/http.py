@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from shardkit.errors import MissingExtra
+from shardkit.errors import Fault, MissingExtra
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
 from shardkit.storage.window import Admit
 
@@ -36,6 +36,10 @@ class HTTPClient(Client):
         super().__init__(
             HTTPFileSystem(**{"get_client": _session, "encoded": True, "skip_instance_cache": True} | options)
         )
+
+    def outcome(self, error: Exception) -> Fault | Exception:
+        is_malformed = isinstance(error, aiohttp.InvalidURL) or (type(error) is ValueError and "URL" in str(error))
+        return Fault.MISSING if is_malformed else super().outcome(error)
 
     @asynccontextmanager
     async def _ask(self, method: str, url: str, **headers: str) -> AsyncIterator[Any]:

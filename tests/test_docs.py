@@ -1,0 +1,48 @@
+"""The manual's examples and the training scripts run."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from bench.harness import SCRIPTS
+from helpers import script, write
+
+ROOT = SCRIPTS.parent
+
+
+@pytest.fixture(scope="module")
+def folder(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    write(corpus.manifest, folder / "out")
+    write(corpus.listing(folder / "val.txt", corpus.rows[:40]), folder / "out", root=corpus.root, split="val")
+    return folder
+
+
+def test_the_examples_run(folder):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    assert len(blocks) >= 9
+    assert "Epoch 2/2" in script(folder, "\n".join(blocks), cwd=folder).stdout
+
+
+@pytest.mark.parametrize("name", ["train_crnn.py", "train_torch.py"])
+def test_the_training_scripts_learn(folder, name):
+    done = subprocess.run(
+        [sys.executable, SCRIPTS / name, folder / "out", "--epochs", "3"], capture_output=True, text=True
+    )
+    assert "of 40 held-out words" in done.stdout, done.stderr
+    losses = [float(loss) for loss in re.findall(r" loss:? ([0-9.]+)", done.stdout)]
+    assert losses[2] < losses[0]
+
+
+def test_imports_point_one_way():
+    line = re.search(r"`errors`.*?`cli`", (ROOT / "docs/architecture.md").read_text(), re.S)[0]
+    layers = {name: depth for depth, layer in enumerate(line.split("→")) for name in re.findall(r"`(\w+)", layer)}
+    for file in (ROOT / "shardkit").rglob("*.py"):
+        own = file.relative_to(ROOT / "shardkit").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("shardkit.") and not own.startswith("__"):
+                assert layers[node.module.split(".")[1]] <= layers[own], (file, node.module)
