@@ -47,7 +47,14 @@ def main() -> None:
     rate = keras.optimizers.schedules.CosineDecay(4e-3, args.epochs * len(batches))
     model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), keras.losses.CTC())
     callbacks = [shardkit.KerasCheckpoint(batches, args.checkpoints)] if args.checkpoints else []
-    model.fit(batches, validation_data=val_batches, epochs=args.epochs, callbacks=callbacks, shuffle=False, verbose=2)
+    model.fit(
+        batches.prefetch(2),
+        validation_data=val_batches,
+        epochs=args.epochs,
+        callbacks=callbacks,
+        shuffle=False,
+        verbose=2,
+    )
 
     right = 0
     for images, texts in val.batches(256, fields=("image", "text"), **pixels):

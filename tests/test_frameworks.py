@@ -80,7 +80,7 @@ def undisturbed(data, epochs):
     return [index.tolist() for _ in range(epochs) for _, index in loader]
 
 
-@pytest.mark.parametrize("start_step", [0, 11])
+@pytest.mark.parametrize("start_step", [0, 11, 14])
 def test_fit_with_validation_over_epochs(tf, data, start_step):
     seen = []
     train, val = data.tf_dataset(20, start_step=start_step, **FIT), data.tf_dataset(64, shuffle=False, **FIT)

@@ -225,7 +225,7 @@ def test_workers_stop_and_leave_nothing(data):
 
 
 def test_a_dead_worker_is_an_error(data):
-    with pytest.raises(WorkerError, match="SIGKILL"):
+    with pytest.raises(WorkerError, match="signal 9"):
         for step, _ in enumerate(data.batches(1, workers=1, **LIGHT)):
             if step == 1:
                 children(WORKER, os.getpid())[-1].kill()
@@ -303,3 +303,55 @@ def test_the_disk_cache_is_used_and_bounded(many, slow_store, tmp_path, share):
     assert share < 1 or server.counts()["bytes"] <= 2 * cache.CHUNK
     loader.close()
     assert min(limit, many[1]) * 0.9 < sum(map(len, tree(tmp_path).values())) <= limit + 20
+
+
+def test_a_peek_at_the_last_step_loses_nothing_and_set_epoch_holds(data):
+    epochs = [indices(data.batches(10, epoch=epoch, **LIGHT)) for epoch in range(8)]
+    loader = data.batches(10, start_step=29, **LIGHT)
+    next(iter(loader))
+    assert indices(loader) == epochs[0][29:]
+    for step, batch in enumerate(loader):
+        assert batch["index"].tolist() == epochs[1][step]
+        if step == 3:
+            loader.set_epoch(7)
+    assert indices(loader) == epochs[7]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_transform_follows_a_schedule(data, workers):
+    level = {}
+    paint = lambda sample, rng: {"image": np.full((1, 1), level["now"] + sample["epoch"], np.uint8)}  # noqa: E731
+    loader = data.batches(100, channels=1, transform=paint, workers=workers)
+    for epoch, level["now"] in enumerate([10, 20]):
+        assert {value for batch in loader for value in batch["image"].ravel()} == {level["now"] + epoch}
+
+
+def test_a_transforms_bad_text_names_the_sample(data):
+    with pytest.raises(TransformError, match=f"(?s){data[0].path}.*'#'"):
+        list(data.batches(9, shuffle=False, workers=0, transform=lambda sample, rng: sample | {"text": "#"}, **LIGHT))
+
+
+def test_look_alike_arguments_are_refused(data, corpus):
+    from PIL import Image
+
+    for mistake in (
+        lambda: shardkit.preprocess(Image.new("P", (4, 4))),
+        lambda: shardkit.open(data.shards.store.url, alphabet="alphabet.json", unknown="strip"),
+        lambda: shardkit.mix([data], weights=0.5),
+        lambda: data.batches(1, cache=True, **LIGHT),
+        lambda: data.batches(1, time_steps=lambda width: None, **LIGHT),
+        lambda: data.batches(1, **LIGHT).load_state_dict(None),
+    ):
+        with pytest.raises(UsageError):
+            mistake()
+
+
+def test_a_bucket_is_read_after_a_fork(data, slow_store, tmp_path):
+    text = """
+import multiprocessing, sys, shardkit
+data = shardkit.open("s3://data", storage_options={"endpoint_url": sys.argv[1]})
+data[0]
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(data.__getitem__, [150]).get(30).path)
+"""
+    assert script(tmp_path, text, slow_store(data.shards.store.url).url).stdout == data[150].path + "\n"

@@ -19,22 +19,49 @@ def build(**options):
     return getattr(shardkit.open(location), method)(256, **OPTIONS, **options)
 
 
-def waiting() -> str:
-    """A consumer sleeps through each step, as it does while a GPU works."""
-    loader = build()
-    for _ in range(2):
-        started = time.perf_counter()
-        steps = sum(1 for _ in loader)
-    step, waits = (time.perf_counter() - started) / steps / 0.7, []
-    del loader
-    loader, asked = build(), time.perf_counter()
+def python_waits(loader, step: float) -> list[float]:
+    waits, asked = [], time.perf_counter()
     for _ in range(3):
         for _ in loader:
             waits.append(time.perf_counter() - asked)
             time.sleep(step)
             asked = time.perf_counter()
-    share = sum(waits[1:]) / (sum(waits[1:]) + step * len(waits))
-    return f"steps of {step * 1e3:.1f} ms; waiting {share:.1%}; longest wait {max(waits[1:]) / step:.1f} steps"
+    return waits
+
+
+def graph_waits(dataset, step: float) -> list[float]:
+    """As Keras reads: inside a compiled function, from a prefetched dataset."""
+    import tensorflow as tf
+
+    @tf.function(autograph=False)
+    def fetch(iterator):
+        with tf.control_dependencies([asked := tf.timestamp()]):
+            batch = iterator.get_next()
+        with tf.control_dependencies(batch):
+            return tf.timestamp() - asked
+
+    waits = []
+    for _ in range(3):
+        iterator = iter(dataset.prefetch(2))
+        for _ in range(len(dataset)):
+            waits.append(float(fetch(iterator)))
+            time.sleep(step)
+    return waits
+
+
+def waiting() -> str:
+    """A consumer sleeps through each step, as it does while a GPU works."""
+    loader = build()
+    moments = [time.perf_counter() for _ in loader]
+    step, found = (moments[-1] - moments[0]) / (len(moments) - 1) / 0.7, []
+    ways = {"a Python loop": python_waits} | ({"a compiled step": graph_waits} if method == "tf_dataset" else {})
+    for way, measure in ways.items():
+        loader = build()
+        waits = measure(loader, step)[1:]
+        found.append(
+            f"in {way}, waits {sum(waits) / (sum(waits) + step * len(waits)):.1%}, at most {max(waits) / step:.1f} steps"
+        )
+    return f"steps of {step * 1e3:.1f} ms; {'; '.join(found)}"
 
 
 def first() -> str:

@@ -107,6 +107,7 @@ class Assembler:
                 text=strings[at],
                 index=int(task.indices[at]),
                 source=int(task.sources[at]),
+                epoch=task.epoch,
             )
             try:
                 result = self.transform(item, rng)
@@ -118,7 +119,11 @@ class Assembler:
                     raise UsageError(
                         f"expected {self.geometry.channels} channels of {kind}; got {image.shape[2]} of {image.dtype}"
                     )
-                strings[at] = str(result.get("text", strings[at]))
+                if "label" in result:
+                    raise UsageError("the label is made from the text; change that instead")
+                if (text := str(result.get("text", strings[at]))) != strings[at]:
+                    strings[at] = text
+                    self._labels(self.members[task.sources[at]][1].normalise([text]))  # to fail with this sample
             except Exception as error:
                 raise SampleFailure(at, traceback.format_exc(), error) from None
             yield image
@@ -138,6 +143,12 @@ class Assembler:
             canvas.draw(rest, self._decoded(pick(files, rest), entries.take(rest)))
         return canvas.batch, canvas.widths
 
+    def _labels(self, strings: list[str]) -> Batch:
+        labelling = self.members[0][1]
+        if labelling.alphabet is None:
+            return {"label": np.fromiter(map(labelling.class_id, strings), np.int32)}
+        return dict(zip(("label", "label_length"), labels.encode(self._exact, strings, self.label_width), strict=True))
+
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Batch:
         """Return a task's fields. The image is the only array that comes from `allocate`."""
         strings = texts(task.labels, task.entries["label_length"])
@@ -150,11 +161,7 @@ class Assembler:
         batch["text"] = self._by_member(
             task, lambda member, at: self.members[member][1].normalise(pick(strings, at.tolist()))
         )
-        labelling = self.members[0][1]
-        if labelling.alphabet is None:
-            batch["label"] = np.fromiter(map(labelling.class_id, batch["text"]), np.int32)
-        else:
-            batch["label"], batch["label_length"] = labels.encode(self._exact, batch["text"], self.label_width)
+        batch |= self._labels(batch["text"])
         return {name: value for name, value in batch.items() if name in (*self.fields, "label_length")}
 
     def split(self, task: Task, whole: Batch) -> Iterator[Batch]:

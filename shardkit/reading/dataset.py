@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -160,6 +161,8 @@ def open(
     what they do about characters that it lacks: "error", "strip" them, or "skip" the sample.
     """
     one_of("unknown", unknown, ("error", "strip", "skip"))
+    if isinstance(alphabet, os.PathLike) or (isinstance(alphabet, str) and alphabet.endswith((".json", ".txt"))):
+        raise UsageError(f"alphabet takes the characters themselves; for a saved one, pass Alphabet.load('{alphabet}')")
     store = connect(location, storage_options)
     index = load_index(store)
     if index.labels != "text" and (alphabet is not None or fold_case):

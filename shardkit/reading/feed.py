@@ -108,7 +108,10 @@ def mix(
     ):
         raise UsageError("mix takes a list of datasets from shardkit.open")
     members = [dataset.members[0] for dataset in datasets]
-    shares = [float(len(member.shards)) for member in members] if weights is None else list(map(float, weights))
+    try:
+        shares = list(map(float, [len(member.shards) for member in members] if weights is None else weights))
+    except (TypeError, ValueError):
+        shares = []
     if len(shares) != len(members) or not all(0 <= share < float("inf") for share in shares) or not any(shares):
         raise UsageError(f"mix needs a weight of 0 or more for each of its {len(members)} datasets; got {weights!r}")
     length = None if samples_per_epoch is None else whole("samples_per_epoch", samples_per_epoch, 1)

@@ -10,7 +10,7 @@ from shardkit import images
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault, UsageError
 from shardkit.images import pixels
-from shardkit.options import one_of, parse_size
+from shardkit.options import one_of, parse_size, whole
 from shardkit.storage import connect_parent
 
 
@@ -48,6 +48,8 @@ def preprocess(
     `image` is a file's bytes, its path or URL, or a grey or RGB array.
     """
     one_of("channels", channels, (None, 1, 3))
+    if getattr(image, "mode", "L") not in ("L", "RGB"):  # a Pillow image, whose array may be palette indices
+        raise UsageError(f"give the file's bytes or path, not an image of mode {image.mode!r}")
     if isinstance(image, str | os.PathLike):
         folder, name = connect_parent(image)
         if (image := folder.get(name)) is None:
@@ -61,7 +63,7 @@ def preprocess(
     else:
         source = as_image(np.asarray(image))
         source = pixels.with_channels(source, channels or source.shape[2])
-    geometry = Geometry(parse_size(size), max_width, source.shape[2])
+    geometry = Geometry(parse_size(size), max_width and whole("max_width", max_width, 1), source.shape[2])
     heights, widths = np.array([source.shape[0]]), np.array([source.shape[1]])
     target = np.empty((geometry.height(heights), geometry.widths(heights, widths)[0], source.shape[2]), source.dtype)
     pixels.resize_into(source, target)

@@ -1,6 +1,7 @@
 """A Keras callback that lets a killed `fit` go on with the very next batch."""
 
 import json
+import logging
 import os
 import re
 import uuid
@@ -13,6 +14,7 @@ from shardkit.reading.loader import Loader
 from shardkit.storage import LocalStore
 
 keras = MissingExtra.load("keras", "KerasCheckpoint", "tensorflow")
+logger = logging.getLogger("shardkit")
 _POSITION = "position.json"
 _WEIGHTS = re.compile(r"shardkit-[0-9a-f]{32}\.weights\.h5")
 
@@ -49,11 +51,19 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         self.model.load_weights(self._store.path(saved["weights"]))
         # `fit` reads this once the callbacks have begun; Keras's own BackupAndRestore sets it too.
         self.model._initial_epoch = saved["loader"]["epoch"]
+        logger.warning(
+            "shardkit: restored %s: %d epochs and %d steps are done",
+            self._store,
+            saved["loader"]["epoch"],
+            saved["loader"]["step"],
+        )
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._initial_epoch = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch < (asked := self._loader.planner.options.epoch):
+            raise UsageError(f"the dataset starts at epoch {asked}, and fit at {epoch}; give fit initial_epoch={asked}")
         self._epoch = epoch
         self._loader.set_epoch(epoch)
         self._first_step = self._saved_step = self._step = self._loader.state_dict()["step"]

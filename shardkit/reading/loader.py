@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -77,6 +77,7 @@ class Loader:
         epoch, step = whole("epoch", epoch, 0), whole("start_step", step, 0)
         if step > len(self):
             raise UsageError(f"start_step counts within an epoch, which has {len(self):,} steps; got {step:,}")
+        self._pass = object()  # a pass that is under way no longer moves the position
         self._next = self._consumed = (epoch + 1, 0) if step == len(self) else (epoch, step)
 
     def set_epoch(self, epoch: int) -> None:
@@ -104,6 +105,8 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position, on any number of ranks with the same global batch."""
+        if not isinstance(state, Mapping):
+            raise UsageError(f"load_state_dict takes what state_dict returned; got {type(state).__name__}")
         for name, value in self._identity().items():
             if state.get(name) != value:
                 raise UsageError(
@@ -157,16 +160,13 @@ class Loader:
         task = self.planner.task(0, [Step(np.zeros(1, np.int64), np.zeros(1, np.int64))])
         return self._result(task, lambda: self._assembler(task))
 
-    def begin_pass(self) -> Position:
-        self._consumed = self._next
-        return self._next
-
-    def produce(self, start: Position) -> Generator[Any, None, None]:
-        """Yield the rest of an epoch, leaving the position alone. The workers stop if it is not read to its end."""
+    def _batches(self, start: Position) -> Generator[Any, None, None]:
+        """Yield the rest of an epoch. The workers stop if it is not read to its end."""
         pipeline = self._parked.pop(start, None)
-        if pipeline is None or pipeline.owner != os.getpid():
-            pipeline = self._start(start)
-        left = len(self) - start[1]
+        if pipeline and not pipeline.is_current():
+            pipeline.close()
+            pipeline = None
+        pipeline, left = pipeline or self._start(start), len(self) - start[1]
         try:
             while left:
                 task, future = pipeline.take()
@@ -180,21 +180,20 @@ class Loader:
             if left:
                 pipeline.close()
 
-    def consume(self, start: Position) -> Iterator[None]:
-        """Move the position on by one batch at each turn."""
-        epoch, first = start
-        for step in range(first + 1, len(self) + 1):
-            self._consumed = (epoch, step) if step < len(self) else (epoch + 1, 0)
-            if step == len(self) or step - first == PEEK + 1:
-                self._next = epoch + 1, 0
-            yield None
-
     def __iter__(self) -> Generator[Any, None, None]:
         # A generator, so that an iterator that is never read does nothing.
-        start = self.begin_pass()
-        with closing(self.produce(start)) as batches:
-            for batch, _ in zip(batches, self.consume(start), strict=False):
+        epoch, first = self._consumed = self._next
+        own = self._pass
+        with closing(self._batches(self._next)) as batches:
+            for step, batch in enumerate(batches, first + 1):
+                if self._pass is own:
+                    self._consumed = (epoch, step) if step < len(self) else (epoch + 1, 0)
+                    # A restored pass of one step cannot be told from a peek until it is read past its end.
+                    if step == first + PEEK + 1 or (step == len(self) and not 0 < first == step - 1):
+                        self._next = epoch + 1, 0
                 yield batch
+        if self._pass is own and self._next[0] == epoch:
+            self._next = epoch + 1, 0
 
 
 def _close_all(pipelines: "weakref.WeakSet[Pipeline]") -> None:

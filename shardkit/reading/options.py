@@ -123,6 +123,8 @@ class Options:
             whole("time_steps", options.time_steps, 1)
         if options.transform is not None and not callable(options.transform):
             raise UsageError(f"transform must be a function of (sample, rng); got {options.transform!r}")
+        if not isinstance(options.cache, str | os.PathLike | None):
+            raise UsageError(f"cache takes the path of a folder; got {options.cache!r}")
         if options.max_width and not (options.size and options.size[1] is None):
             raise UsageError("max_width goes with a size that keeps the aspect ratio, as in size=(32, None)")
         return options

@@ -1,5 +1,6 @@
 """Keep batches ready, in order, ahead of the training loop."""
 
+import hashlib
 import os
 import queue
 import subprocess
@@ -7,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -18,9 +20,16 @@ from shardkit.reading.canvas import Allocate
 from shardkit.reading.worker import Channel, spawn
 
 _JOIN_SECONDS = 2
+_HEAD_START_SECONDS = 0.0015
 
 Build = Callable[[Task, Allocate], Batch]
 Finish = Callable[[Task, Batch], list[Any]]  # gives the batches as the caller gets them
+
+
+def _snapshot(transform: object) -> bytes | None:
+    with suppress(Exception):  # without workers it need not pickle
+        return hashlib.sha256(cloudpickle.dumps(transform)).digest()
+    return None
 
 
 class Pipeline:
@@ -31,7 +40,8 @@ class Pipeline:
         self._ready: queue.SimpleQueue[tuple[Task | None, Future[list[Any]]]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._finish, self._buffers = finish, Buffers(spare=depth)
-        self._is_closed, self.owner = False, os.getpid()
+        self._is_closed, self._owner = False, os.getpid()
+        self._transform, self._snapshot = assembler.transform, _snapshot(assembler.transform)
         builders: list[Build] = [] if workers else [assembler]
         try:
             setup = cloudpickle.dumps(assembler) if workers else b""
@@ -47,8 +57,15 @@ class Pipeline:
         for thread in self._threads:
             thread.start()
 
+    def _wait_for_room(self) -> bool:
+        if not self._room.acquire(blocking=False):
+            self._room.acquire()
+            # The caller has just taken a batch. Let it get on to its step before competing for the GIL.
+            time.sleep(_HEAD_START_SECONDS)
+        return not self._is_closed
+
     def _feed(self, build: Build) -> None:
-        while self._room.acquire() and not self._is_closed:
+        while self._wait_for_room():
             task, future = None, Future[list[Any]]()
             try:
                 with self._turn:
@@ -63,6 +80,10 @@ class Pipeline:
         if isinstance(build, Channel):
             build.close()
 
+    def is_current(self) -> bool:
+        """Say whether what is ready is still good: this is no forked copy, and the transform has not changed."""
+        return self._owner == os.getpid() and self._snapshot == _snapshot(self._transform)
+
     def take(self) -> tuple[Task | None, "Future[list[Any]]"]:
         """Return the next task and its result. The task is None if planning it failed."""
         item = self._ready.get()
@@ -70,7 +91,7 @@ class Pipeline:
         return item
 
     def close(self) -> None:
-        if self._is_closed or self.owner != os.getpid():
+        if self._is_closed or self._owner != os.getpid():
             return
         self._is_closed = True
         self._room.release(len(self._threads))

@@ -118,7 +118,10 @@ class Table:
         if not callable(time_steps):
             return time_steps
         widths, which = np.unique(self._widths(columns), return_inverse=True)
-        return np.array([time_steps(width) for width in widths.tolist()])[which]
+        steps = np.array([time_steps(width) for width in widths.tolist()])
+        if steps.dtype.kind not in "iuf":
+            raise UsageError(f"time_steps must return a number for each width; got {steps[0]!r}")
+        return steps[which]
 
     def labels(self, samples: Array, entries: Array) -> bytes:
         starts = self._label_starts[samples]

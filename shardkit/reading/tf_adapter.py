@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardkit.reading.loader import Loader, Position
+from shardkit.reading.loader import Loader
 from shardkit.reading.options import arrange
 from shardkit.reading.planner import Planner
 
@@ -37,39 +37,18 @@ def _signature(loader: Loader) -> Any:
     return arrange(planner.options.fields, specs)
 
 
-@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _second(_: Any, batch: Any) -> Any:
-    return batch
-
-
-class _Passes:
-    """Batches are prefetched into TensorFlow. A second, empty stream beside them counts those that are consumed."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._ran_out = loader, False
-        self._start: Position | None = None
-
-    def turns(self) -> Iterator[bool]:
-        """Yield once a step. After a pass that was read past its end, the next call yields nothing."""
-        if not self._ran_out:
-            self._start = self._loader.begin_pass()
-            yield from (True for _ in self._loader.consume(self._start))
-        self._ran_out = not self._ran_out
-
-    def batches(self) -> Iterator[Any]:
-        start, self._start = self._start, None
-        if start:
-            yield from self._loader.produce(start)
-
-
 def as_dataset(planner: Planner) -> Any:
-    loader = Loader(planner)
-    source, generate = _Passes(loader), tf.data.Dataset.from_generator
-    turns = generate(source.turns, output_signature=tf.TensorSpec([], tf.bool))
-    batches = generate(source.batches, output_signature=_signature(loader)).prefetch(2)
+    loader, ran_out = Loader(planner), False
+
+    def one_pass() -> Iterator[Any]:
+        nonlocal ran_out
+        if not ran_out:
+            yield from loader
+        ran_out = not ran_out
+
     # `repeat` then `take` makes the length known, and unlike `assert_cardinality` lets a pass that starts in
     # mid-epoch end early. Only such a pass runs out; `repeat` at once asks for another, and stops when that is empty.
-    passes = tf.data.Dataset.zip(turns, batches).map(_second, synchronous=True).repeat()
+    passes = tf.data.Dataset.from_generator(one_pass, output_signature=_signature(loader)).repeat()
     options = tf.data.Options()
     # The loader has taken this rank's share already, and a prefetch at the end would blur its position.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -9,7 +9,6 @@ import json
 import mmap
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -121,7 +120,7 @@ class Channel:
         except (EOFError, OSError):
             self._process.kill()
             status = self._process.wait()
-            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+            how = f"by signal {-status}" if status < 0 else f"with status {status}"
             raise WorkerError(
                 f"a loader's worker ended {how}: killed for lack of memory, perhaps, or crashed in the transform."
             ) from None

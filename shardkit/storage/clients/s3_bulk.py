@@ -5,6 +5,7 @@ key" is tried again through s3fs, which alone judges it.
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -21,13 +22,14 @@ obstore = MissingExtra.load("obstore", "Reading and writing s3://", "s3")
 
 # With any other option, obstore might not do what s3fs does.
 _PLAIN_OPTIONS = {"key", "secret", "token", "anon", "profile", "endpoint_url", "region_name", "requester_pays"}
+_LOADED_IN = os.getpid()  # obstore's threads do not survive a fork, and a call in the child would hang
 _PAGE = 1000
 _RESCUES = 64  # this many in a row, and obstore does not suit the store
 
 
 def s3_client(options: dict[str, Any]) -> Client:
     is_plain = {*options, *options.get("client_kwargs", ())} - {"client_kwargs"} <= _PLAIN_OPTIONS
-    return BulkS3Client(S3Client(options)) if is_plain else S3Client(options)
+    return BulkS3Client(S3Client(options)) if is_plain and os.getpid() == _LOADED_IN else S3Client(options)
 
 
 class BulkS3Client(Client):
