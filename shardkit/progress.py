@@ -6,10 +6,14 @@ from typing import Any
 from tqdm import tqdm
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread of its own, which would rule out forking the workers
+
+
 def bar(description: str, quiet: bool, total: int | None = None, done: int = 0) -> "tqdm[Any]":
     """Return a bar of rows on stderr, seldom redrawn in a log file. One with no total shows only if it is slow."""
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
+    return _Bar(
         desc=description,
         total=total,
         initial=done,

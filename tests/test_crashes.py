@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import shardkit
-from helpers import COMMAND, children, cli, contents, is_alive, make_corpus, tree, wait_until, write
+from helpers import COMMAND, cli, contents, is_alive, make_corpus, tree, wait_until, write
 from shardkit.errors import DatasetError, OutputError, TooManyRejects
 from shardkit.storage import LocalStore, connect, lease
 from shardkit.writing import cutting, parts, plan
@@ -34,12 +34,16 @@ def start(arguments, out, sign):
 
 
 @pytest.mark.parametrize("sign", ["__shardkit__/work-train/*.part", "*.tfrecord"], ids=["encoding", "gathering"])
+@pytest.mark.parametrize("threads", ["1", "2"], ids=["forked", "spawned"])
 @pytest.mark.parametrize("victim", ["parent", "worker", "ctrl-c"])
-def test_real_kills(large, out, victim, sign):
+def test_real_kills(large, out, victim, sign, threads, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", threads)
     arguments, expected = large
     process = start(arguments(out), out, sign)
     process.suspend()  # or it might finish while its family is looked up
-    family, workers = process.children(recursive=True), children("LokyProcess", process.pid)
+    family = process.children(recursive=True)
+    workers = [child for child in family if "resource_tracker" not in " ".join(child.cmdline())]
+    assert len(workers) == 2
     if victim == "ctrl-c":
         os.killpg(process.pid, signal.SIGINT)
     else:

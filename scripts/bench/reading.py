@@ -110,8 +110,7 @@ def first_batch(bench: Bench) -> None:
 def read_memory(bench: Bench) -> None:
     _cache(folder := _stored(bench, "words", "tfrecord"))
     print("\nMemory of all processes after each of ten epochs\n")
-    for method in METHODS:
-        print(f"- `{method}`: {run(peer('read_probes', 'memory', method, folder))}", end="", flush=True)
+    print(f"- `tf_dataset`: {run(peer('read_probes', 'memory', 'tf_dataset', folder))}", end="", flush=True)
 
 
 SUITES = [read_tf, read_torch, read_raw, read_lines, read_photos, batch_size, waiting, first_batch, read_memory]

@@ -21,7 +21,8 @@ _FAULTS = {
     **dict.fromkeys((errno.EISDIR, errno.ESPIPE), Fault.NOT_A_FILE),
 }
 _READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
-_BATCH = 96  # two batches are open at once, and macOS allows 256 files
+_BATCH = 96  # at least two batches are open at once, and macOS allows 256 files
+_MOST_AHEAD = 12
 _BATCH_BYTES = 2_000_000
 _blocks_read = -1
 
@@ -131,14 +132,19 @@ def _close_batch(opened: dict[int, int]) -> None:
 
 
 def read_ahead(paths: Sequence[str]) -> Attempt[bytes]:
-    """Read in order, while the kernel already fetches the next batch. Four times as fast on a cold disk."""
+    """Read in order, while the kernel already fetches the next batches. Four times as fast on a cold disk."""
     batches: deque[dict[int, int]] = deque()
+    # Enough to keep the disk busy while the caller decodes, within half of the descriptors allowed.
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    deepest = _MOST_AHEAD if limit < 0 else min(max(limit // 2 // _BATCH - 1, 1), _MOST_AHEAD)
+    warm_for = 0
     try:
         for start in range(0, len(paths), _BATCH):
-            opened, failed = _open_batch(paths[start : start + _BATCH], start, _reads_from_disk())
+            warm_for = 0 if _reads_from_disk() else warm_for + 1
+            opened, failed = _open_batch(paths[start : start + _BATCH], start, advise=warm_for < 3)
             batches.append(opened)
             yield from failed
-            while len(batches) > (start + _BATCH < len(paths)):
+            while len(batches) > (deepest if warm_for < 3 and start + _BATCH < len(paths) else 0):
                 yield from _read_batch(batches[0])
                 _close_batch(batches.popleft())
     finally:

@@ -20,7 +20,7 @@ from shardkit.storage import disk
 from shardkit.storage.base import TEMPORARY, Attempt, Range, Store, T
 from shardkit.storage.window import Window, in_threads
 
-_FLUSH_BYTES = 8_000_000
+_FLUSH_BYTES = 2_000_000
 _FAR = 0.0005  # seconds; a call that waits longer has crossed a network or moved a disk head
 _PROBES = 4
 _MAX_THREADS = 128

@@ -1,4 +1,4 @@
-"""A joblib back end on any executor: loky's processes, or a Dask cluster.
+"""A joblib back end on any executor: local processes, or a Dask cluster.
 
 joblib's own keep their workers, with the environment of an earlier run, cannot start them early,
 lose scattered arguments with a Dask worker, and wait for ever for a task that Dask has given up.

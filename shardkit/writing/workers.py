@@ -2,16 +2,20 @@
 
 import gc
 import os
+import resource
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from multiprocessing import resource_tracker
+from multiprocessing import get_context, resource_tracker
 from typing import Any
 
 import joblib
+import psutil
 from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit.errors import ShardkitError, WorkerError
@@ -31,19 +35,33 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
         return tag, error
 
 
+def _can_fork() -> bool:
+    """A fork spares each worker its imports. It is safe on Linux, where the lease's heartbeat is the only other thread."""
+    has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
+    return sys.platform == "linux" and not has_libraries and psutil.Process().num_threads() <= 2
+
+
+def _start_worker(parent: int) -> None:
+    die_with(parent)
+    os.environ.update(WORKER_ENVIRONMENT)
+    gc.freeze()
+    gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
+    with suppress(ValueError, OSError):  # to read further ahead
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+
+
 def _load(stores: Sequence[Store]) -> None:
     """Get ready while the driver still reads the manifest."""
     import shardkit.writing.gather  # noqa: F401
 
     for store in stores:
         store.warm_up()
-    gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
 
 
 @contextmanager
 def _deaf_children() -> Iterator[None]:
     """Processes started in this block never get Ctrl-C, which would make them print a traceback as they load."""
-    resource_tracker.ensure_running()  # it would lift the mask
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -53,9 +71,16 @@ def _deaf_children() -> Iterator[None]:
 
 @contextmanager
 def _processes(count: int, stores: Sequence[Store]) -> Iterator[Submit]:
-    executor = ProcessPoolExecutor(count, initializer=die_with, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT)
+    executor: Any
+    if all(store.is_local for store in stores) and _can_fork():
+        executor = futures.ProcessPoolExecutor(count, get_context("fork"), _start_worker, (os.getpid(),))
+    else:
+        resource_tracker.ensure_running()  # started later, it would let Ctrl-C through
+        executor = ProcessPoolExecutor(
+            count, initializer=_start_worker, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT
+        )
     try:
-        with _deaf_children():
+        with _deaf_children(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             for _ in range(count):
                 executor.submit(_load, stores)
         yield executor.submit
