@@ -58,9 +58,8 @@ def waiting() -> str:
     for way, measure in ways.items():
         loader = build()
         waits = measure(loader, step)[1:]
-        found.append(
-            f"in {way}, waits {sum(waits) / (sum(waits) + step * len(waits)):.1%}, at most {max(waits) / step:.1f} steps"
-        )
+        share = sum(waits) / (sum(waits) + step * len(waits))
+        found.append(f"in {way}, waits {share:.1%}, at most {max(waits) / step:.1f} steps")
     return f"steps of {step * 1e3:.1f} ms; {'; '.join(found)}"
 
 

@@ -36,7 +36,7 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 
 def _can_fork() -> bool:
-    """A fork spares each worker its imports. It is safe on Linux, where the lease's heartbeat is the only other thread."""
+    """A fork spares each worker its imports. It is safe on Linux, if the only other thread is the lease's."""
     has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
     return sys.platform == "linux" and not has_libraries and psutil.Process().num_threads() <= 2
 
