@@ -141,3 +141,11 @@ def test_first_rows_with_no_extension_are_no_title(parse, separator):
 def test_a_wrong_named_encoding(parse):
     with pytest.raises(ManifestError, match="utf-16-le"):
         parse(b"a.jpg\txy\nb", encoding="utf-16")
+
+
+@pytest.mark.parametrize("label", ['"0,00"', '"say ""hi"""'])
+def test_a_spreadsheets_quotes_are_never_stored_by_guess(parse, label):
+    text = f'a.jpg\t"plain"\nb.jpg\t{label}\n'
+    with pytest.raises(ManifestError, match=r"line 2.*spreadsheet.*--labels text"):
+        parse(text)
+    assert parse(text, labels="text") == [("a.jpg", '"plain"'), ("b.jpg", label)]

@@ -14,6 +14,8 @@ _NUMBERS = re.compile(rf"\0 *+{_NUMBER}(?:[ ,]++{_NUMBER})*+ *+(?=\0)")
 _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
 _ANY_NUMBER = re.compile(r"[-+]?[0-9][0-9., ]*")
 _AS_FLOAT = re.compile(r"^([0-9]+)\.0+$")
+# In quotes for the sake of a comma or of a doubled quote, as a spreadsheet saves a cell.
+_QUOTED = re.compile(r'\0("[^",\0]*+(?:,|"")(?:[^"\0]++|"")*+")(?=\0)')
 _CLASS_ID = re.compile(r"[0-9]{1,9}")
 
 
@@ -49,6 +51,11 @@ class Census:
                 first = rows.labels.index(labels[0])
                 self._example = f"line {rows.lines[first]}: {excerpt(labels[0])}"
                 self._refuse_structures(labels[:200])
+            if quoted := _QUOTED.search(joined):
+                raise ManifestError(
+                    f"{self._name}, line {rows.lines[rows.labels.index(quoted[1])]}: {excerpt(quoted[1])} looks quoted "
+                    "by a spreadsheet. Save it without such quotes or, if the images show them, give --labels text."
+                )
             if not self._has_leading_zero:
                 numbers = _NUMBERS.findall(joined)
                 self._numbers += len(numbers)
