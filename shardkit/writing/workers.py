@@ -104,10 +104,10 @@ class Pool(ExitStack):
 
     def start(self) -> None:
         """Bring up the workers, without waiting for them."""
-        if not all(store.is_shareable for store in self._stores):
+        if self._parallel or not all(store.is_shareable for store in self._stores):
             return
         count = self._workers or joblib.cpu_count()
-        if self._parallel or (count == 1 and not self._cluster):
+        if count == 1 and not self._cluster:
             return
         if self._cluster:
             from shardkit.writing.cluster import connected
