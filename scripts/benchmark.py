@@ -10,10 +10,12 @@ import argparse
 import os
 from pathlib import Path
 
-from bench import reading, remote, writing
+from bench import parsing, reading, remote, writing
 from bench.harness import Bench
 
-SUITES = {suite.__name__.replace("_", "-"): suite for module in (writing, remote, reading) for suite in module.SUITES}
+SUITES = {
+    suite.__name__.replace("_", "-"): suite for module in (parsing, writing, remote, reading) for suite in module.SUITES
+}
 
 
 def main() -> None:

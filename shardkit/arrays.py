@@ -65,3 +65,12 @@ def scramble(numbers: Array, *seeds: object) -> Array:
         keys *= np.uint64(factor)
     keys ^= keys >> np.uint64(31)
     return keys
+
+
+def code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def hashes(texts: Iterable[str]) -> Array:
+    """Return 64-bit hashes, which hold only within this process."""
+    return np.fromiter(map(hash, texts), np.int64)

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import shardkit
@@ -37,7 +38,7 @@ def _show(result: Any, as_json: bool) -> None:
 def _write(arguments: dict[str, Any]) -> int:
     as_json = arguments.pop("json", False)
     report = shardkit.write(**arguments)
-    if as_json or report.rejected or not arguments.get("quiet"):
+    if as_json or report.rejected or report.overlaps or not arguments.get("quiet"):
         _show(report, as_json)
     return 0
 
@@ -79,29 +80,49 @@ def _storage_options(pairs: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-def _add_manifest_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("manifests", metavar="MANIFEST", nargs="+", help="a list of images: path, tab or space, label")
+def _add_manifest_options(parser: argparse.ArgumentParser) -> Any:
+    parser.add_argument("manifests", metavar="MANIFEST", nargs="+", help="a list of images and labels, or a folder")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--quiet", action="store_true", help="show no progress and no remarks")
+    group = parser.add_argument_group(
+        "manifests", "Give each once, or once for each manifest, with auto for the default."
+    )
+    add = partial(group.add_argument, action="append")
     add("--root", metavar="DIR_OR_URL", help="what relative paths start from (default: the manifest's folder)")
-    add("--encoding", metavar="NAME", help="of the manifest (default: UTF-8, or as a byte order mark says)")
-    add("--json", action="store_true", help="print the result as JSON")
-    add("--quiet", action="store_true", help="show no progress and no remarks")
+    add("--drop-prefix", metavar="PREFIX", help="take this folder, from another machine, off the paths")
+    add("--dialect", metavar="NAME", help=f"one of {', '.join(options.DIALECTS)} (default: from evidence)")
+    add("--path-column", metavar="NAME_OR_N", help="a heading or key, or a number from 1")
+    add("--label-column", metavar="NAME_OR_N")
+    add("--encoding", metavar="NAME", help="default: UTF-8, or as a byte order mark says")
+    add("--labels", choices=(*options.LABELS, "auto"), help="what the labels are (default: from evidence, else text)")
+    return add
 
 
 def _add_write_options(parser: argparse.ArgumentParser) -> None:
-    _add_manifest_options(parser)
-    add = parser.add_argument
-    add("out", metavar="OUT", help="the folder or URL of the dataset")
+    _add_manifest_options(parser)("--lexicon", metavar="FILE", help="the labels are line numbers in this file")
+    parser.add_argument("out", metavar="OUT", help="the folder or URL of the dataset")
+    add = parser.add_argument_group("labels").add_argument
+    add("--strip-labels", action="store_true", help="remove spaces at the start and end of each")
+    add("--charset", metavar="FILE", help="one character a line, which fixes the ids")
+    add("--charset-encoding", metavar="NAME", help="of the charset or lexicon (default: UTF-8)")
+    add("--first-id", type=int, choices=(0, 1), help="the number of the first line of the charset or lexicon")
+    add("--extend-charset", action="store_true", help="give new ids to characters that the charset lacks")
+    add("--mask-threshold", type=int, metavar="N", help="a mask's pixels from this level up are 1, and the rest 0")
+    add("--mask-map", metavar="PAIRS", help="as in 0=0,255=1 or '#000000=0,#800000=1,*=255'")
+    add("--relabel", metavar="FILE", help="a list of paths and new labels, where the source is a dataset")
+    add = parser.add_argument_group("shards").add_argument
     add("--format", choices=options.FORMATS, help="default: tfrecord")
     add("--shard-size", metavar="SIZE", help="samples (10000) or bytes (128MB, the default)")
-    add("--split", metavar="NAME", help="default: train")
-    add("--labels", choices=options.LABELS, help="what the labels are (default: from evidence, else text)")
+    add("--split", metavar="NAME", help="default: train; from a dataset, all of its splits")
+    add("--holdout", metavar="NAME=SHARE", action="append", help="as in val=2%%; a row's path alone decides its side")
     add("--seed", type=int, metavar="N", help="of the global shuffle (default: 0)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the manifest's order")
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
     add("--channels", type=int, choices=(1, 3), help="store every image as grey or as RGB")
     add("--store", choices=options.STORES, help="default: original bytes")
+    add = parser.add_argument_group("the run").add_argument
     add("--max-bad", metavar="N", help="rejects tolerated, as rows (500) or a share (1%%)")
+    add("--append", action="store_true", help="add the rows that are new, with the stored settings")
     add("--overwrite", action="store_true", help="replace the split; the old one opens until the new one is whole")
     add("--workers", type=int, metavar="N", help="processes (default: all usable cores)")
     add("--cluster", metavar="ADDRESS", help="run on this Dask scheduler's workers")

@@ -80,6 +80,15 @@ class Fault(IntEnum):
     BAD_ROW = 10
     BAD_LABEL = 11
     REPEATED = 12  # only `check` reports it; `write` keeps such a row
+    FILTERED = 13  # left out on request, and so no reject
+    NO_LABEL = 14
+    UNKNOWN_CHARACTER = 15
+    UNKNOWN_ID = 16
+    MASK_MISSING = 17
+    MASK_UNREADABLE = 18
+    MASK_SIZE = 19
+    MASK_NOT_INDEXED = 20
+    MASK_VALUE = 21
 
     @property
     def reason(self) -> str:
@@ -103,6 +112,15 @@ _DETAILS = {
     Fault.BAD_ROW: "the line does not have the layout of the other rows",
     Fault.REPEATED: "an earlier row has the same path",
     Fault.BAD_LABEL: "the label is not of the kind that the other rows have",
+    Fault.FILTERED: "left out on request",
+    Fault.NO_LABEL: "the image has no label",
+    Fault.UNKNOWN_CHARACTER: "the label has a character that the charset lacks; --extend-charset adds it",
+    Fault.UNKNOWN_ID: "the label has a number that names nothing in the charset or lexicon; is that the right file?",
+    Fault.MASK_MISSING: "the mask is missing or forbidden",
+    Fault.MASK_UNREADABLE: "the mask is no sound image",
+    Fault.MASK_SIZE: "the mask's size is not that of the upright image",
+    Fault.MASK_NOT_INDEXED: "the mask is lossy or in colour, so give --mask-threshold or --mask-map to make classes",
+    Fault.MASK_VALUE: "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255",
 }
 
 

@@ -1,6 +1,7 @@
 """`shardkit.json`: what a dataset holds, and which runs built it."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,11 @@ def sidecar_name(shard: str) -> str:
     return f"{PRIVATE}/{shard}.npy"
 
 
+def offsets_name(shard: str) -> str:
+    """Name the index that other tools read. Energon's own, which is binary, is called x.tar.idx."""
+    return f"{PRIVATE}/{shard.removesuffix('.tar').removesuffix('.tfrecord')}.idx"
+
+
 @dataclass(frozen=True)
 class Shard:
     name: str
@@ -23,6 +29,17 @@ class Shard:
     crc32c: int
     sidecar_size: int
     sidecar_crc32c: int
+    # "adopted" where others wrote it, and "gzip" where, as they compressed it, an unpacked copy is what is read.
+    origin: str = "shardkit"
+
+    @property
+    def file(self) -> str:
+        return f"{PRIVATE}/{self.name}.unpacked" if self.origin == "gzip" else self.name
+
+    @property
+    def sidecar(self) -> str:
+        # The plain name marks a shard as ours to remove.
+        return sidecar_name(self.name + ("" if self.origin == "shardkit" else ".adopted"))
 
     def __post_init__(self) -> None:
         if "/" in self.name or self.name.startswith("."):
@@ -39,6 +56,10 @@ class Split:
     def count(self) -> int:
         return sum(shard.count for shard in self.shards)
 
+    @property
+    def is_adopted(self) -> bool:
+        return any(shard.origin != "shardkit" for shard in self.shards)
+
 
 @dataclass
 class Run:
@@ -46,12 +67,15 @@ class Run:
     split: str
     settings: dict[str, Any]
     manifests: list[dict[str, Any]]
+    roots: list[list[Any]]  # the first row of each, the root, and the prefix that paths drop
     first_row: int
+    end_row: int
     rows: int
     written: int
     filtered: int
     rejects: dict[str, int]  # by reason
     rejects_file: str | None  # in the private folder
+    mask_values: list[int] | None = None
 
     def __post_init__(self) -> None:
         if "/" in (self.rejects_file or ""):
@@ -60,28 +84,33 @@ class Run:
 
 @dataclass
 class Index:
-    labels: str  # "text" or "class"
+    labels: str  # "text", "class" or "mask"
     alphabet: list[str] = field(default_factory=list)
+    blank: str = "first"
+    is_closed: bool = False  # the alphabet is a given charset
     classes: list[str] | None = None  # None where the labels are the ids themselves
     splits: dict[str, Split] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
-    # Set while an overwrite moves its files in: {"split": name, "remove": [old files]}.
+    # Set while an overwrite moves its files in: {"splits": [names], "remove": [old files]}.
     swap: dict[str, Any] | None = None
 
     @property
     def next_row(self) -> int:
-        return max((run.first_row + run.rows for run in self.runs), default=0)
+        return max((run.end_row for run in self.runs), default=0)
 
-    def without(self, split: str) -> "Index | None":
-        """Return the dataset less one split, or None if nothing else is in it."""
-        splits = {name: other for name, other in self.splits.items() if name != split}
-        return replace(self, splits=splits, runs=[run for run in self.runs if run.split != split]) if splits else None
+    def without(self, names: Collection[str]) -> "Index | None":
+        """Return the dataset less some splits, or None if nothing else is in it."""
+        splits = {name: other for name, other in self.splits.items() if name not in names}
+        runs = [run for run in self.runs if run.split not in names]
+        return replace(self, splits=splits, runs=runs) if splits else None
+
+    def shards(self, split: str) -> list[Shard]:
+        return self.splits[split].shards if split in self.splits else []
 
     def files(self, split: str) -> list[str]:
         """Return every file of a split, each shard before its sidecar."""
-        shards = [shard.name for shard in self.splits[split].shards] if split in self.splits else []
         rejects = [f"{PRIVATE}/{run.rejects_file}" for run in self.runs if run.split == split and run.rejects_file]
-        return shards + [sidecar_name(shard) for shard in shards] + rejects
+        return [shard.file for shard in self.shards(split)] + [shard.sidecar for shard in self.shards(split)] + rejects
 
     def save(self, store: Store) -> None:
         text = json.dumps({"version": VERSION, **asdict(self)}, ensure_ascii=False, indent=1)
@@ -108,3 +137,25 @@ class Index:
                 "Restore it from a copy, or write the dataset to a new folder."
             ) from None
         return index
+
+
+def load_index(store: Store) -> Index:
+    """Return the index of a whole dataset, or say why there is none."""
+    index = Index.load(store)
+    if index is None and store.list(PRIVATE):
+        raise DatasetError(f"{store} is unfinished. Repeat the `shardkit write` command, which resumes.")
+    if index is None:
+        raise DatasetError(
+            f"{store} is no dataset: it has no {NAME}. "
+            "Give the OUT of `shardkit write`, or adopt shards that others wrote with `shardkit index`."
+        )
+    if index.swap:
+        raise DatasetError(f"{store} is in the middle of an overwrite. If that has stopped, repeat its command.")
+    return index
+
+
+def choose_split(store: Store, index: Index, split: str | None) -> str:
+    chosen = split or (next(iter(index.splits)) if len(index.splits) == 1 else "train")
+    if chosen not in index.splits:
+        raise DatasetError(f"{store} has no split {chosen!r}. Name one of: {', '.join(index.splits)}.")
+    return chosen

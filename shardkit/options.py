@@ -1,17 +1,29 @@
-"""The settings of `write`, validated once for the command line and for Python."""
+"""The settings of `write` and `check`, validated once for the command line and for Python."""
 
 import codecs
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from decimal import Decimal
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 from shardkit.errors import UsageError
 
 FORMATS = ("tfrecord", "webdataset")
-LABELS = ("text", "class", "class-names")
+LABELS = ("text", "class", "class-names", "lexicon", "char-ids", "mask", "none")
+JSON_DIALECTS = ("jsonl", "json", "mmocr", "doctr")
+FOLDER_DIALECTS = ("gt-txt", "class-folders", "mask-folders")
+DIALECTS = (
+    *("tab", "tsv", "comma", "csv", "space", "paths"),
+    *("mjsynth", "icdar", "mlt", "iam", "iam-ok", "mxnet", "coco-text", "cute80"),
+    *JSON_DIALECTS,
+    *FOLDER_DIALECTS,
+)
 STORES = ("original", "jpeg", "png", "raw")
+
+Location = str | os.PathLike[str]
 
 
 def whole(name: str, value: Any, least: int) -> int:
@@ -111,3 +123,78 @@ class Layout:
             "shuffle": bool(self.shuffle),
             "seed": int(self.seed) if self.shuffle else 0,
         }
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The shares of the rows that go to other splits."""
+
+    shares: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def parse(cls, value: str | Sequence[str] | dict[str, Any]) -> "Holdout":
+        listed = [f"{name}={share}" for name, share in value.items()] if isinstance(value, dict) else value
+        shares = {}
+        for piece in filter(None, (listed if isinstance(listed, str) else ",".join(map(str, listed))).split(",")):
+            found = re.fullmatch(r" *([^= ]+) *= *(?:([0-9]{1,2}(?:\.[0-9]+)?) ?%|(0?\.[0-9]+|0)) *", piece)
+            if not found or found[1] in shares:
+                raise UsageError(f"--holdout takes splits and shares, as in val=2% or val=2%,test=1%; got {value!r}")
+            check_split(found[1])
+            shares[found[1]] = float(Decimal(found[2]) / 100 if found[2] else Decimal(found[3]))
+        if sum(shares.values()) >= 1:
+            raise UsageError(f"the shares of --holdout must add up to under 100%; got {value!r}")
+        return cls(tuple(shares.items()))
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={Decimal(str(share)).scaleb(2):f}%" for name, share in self.shares)
+
+
+class ParsingKeywords(TypedDict, total=False):
+    """Each takes one value for all manifests, or a list with one for each."""
+
+    root: Location | Sequence[Location | None] | None
+    drop_prefix: str | Sequence[str | None] | None
+    dialect: str | Sequence[str | None] | None
+    path_column: str | int | Sequence[str | int | None] | None
+    label_column: str | int | Sequence[str | int | None] | None
+    labels: str | Sequence[str | None] | None
+    lexicon: Location | Sequence[Location | None] | None
+    encoding: str | Sequence[str | None] | None
+    strip_labels: bool | Sequence[bool]
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """How one manifest is read. None leaves a choice to the evidence."""
+
+    root: Location | None = None
+    drop_prefix: str | None = None
+    dialect: str | None = None
+    path_column: str | int | None = None
+    label_column: str | int | None = None
+    labels: str | None = None
+    lexicon: Location | None = None
+    encoding: str = "utf-8"
+    strip_labels: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("--labels", self.labels, (None, *LABELS))
+        one_of("--dialect", self.dialect, (None, *DIALECTS))
+        check_encoding(self.encoding)
+
+    @classmethod
+    def each(cls, count: int, keywords: ParsingKeywords) -> list["Parsing"]:
+        """Return the settings of each of `count` manifests."""
+        own: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, value in keywords.items():
+            if name not in (field.name for field in fields(cls)):
+                raise UsageError(f"there is no option {name!r}")
+            values = list(value) if isinstance(value, list | tuple) else [value]
+            if len(values) not in (1, count):
+                raise UsageError(
+                    f"give --{name.replace('_', '-')} once, or once for each of the {count} manifests, "
+                    f"with auto for the default; got {len(values)}"
+                )
+            for settings, one in zip(own, values * (count // len(values)), strict=True):
+                settings |= {} if one in (None, "auto") else {name: one}
+        return [cls(**settings) for settings in own]

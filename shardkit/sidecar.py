@@ -9,10 +9,9 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from shardkit.arrays import Array
+from shardkit.arrays import Array, texts
 from shardkit.errors import OutputError
 
-# Widest first, so that every column is aligned.
 COLUMNS = {
     "offset": "<u8",  # of the whole record in the shard
     "row": "<u8",
@@ -29,6 +28,11 @@ COLUMNS = {
     "paths": "u1",  # UTF-8, end to end
     "labels": "u1",
 }
+MASK_COLUMNS = {
+    "mask_offset": "<u4",  # from the start of the record
+    "mask_length": "<u4",
+    "mask_values": "u1",  # 32 bytes a sample: a bit for each value, set if a pixel has it
+}
 _MAX_BYTES = 2**31 - 1  # of a NumPy structure
 
 Columns = Mapping[str, Array]
@@ -37,11 +41,14 @@ Columns = Mapping[str, Array]
 class SidecarBuilder:
     """Collects columns piece by piece, in memory that does not grow with the shard."""
 
-    def __init__(self, scratch: str | None) -> None:
-        self._files = {name: SpooledTemporaryFile(1 << 20, dir=scratch) for name in COLUMNS}  # noqa: SIM115
+    def __init__(self, scratch: str | None, has_masks: bool) -> None:
+        kinds = COLUMNS | MASK_COLUMNS if has_masks else COLUMNS
+        # Widest first, so that every column is aligned.
+        self._kinds = dict(sorted(kinds.items(), key=lambda column: -np.dtype(column[1]).itemsize))
+        self._files = {name: SpooledTemporaryFile(1 << 20, dir=scratch) for name in self._kinds}  # noqa: SIM115
 
     def extend(self, columns: Columns) -> None:
-        for name, kind in COLUMNS.items():
+        for name, kind in self._kinds.items():
             self._files[name].write(columns[name].astype(kind, copy=False).tobytes())
 
     def finish(self) -> Iterator[bytes]:
@@ -49,7 +56,7 @@ class SidecarBuilder:
         if sum(file.tell() for file in self._files.values()) > _MAX_BYTES:
             raise OutputError("one shard would hold over 2 GB of paths and labels. Give a smaller --shard-size.")
         fields = [
-            (name, kind, (self._files[name].tell() // np.dtype(kind).itemsize,)) for name, kind in COLUMNS.items()
+            (name, kind, (self._files[name].tell() // np.dtype(kind).itemsize,)) for name, kind in self._kinds.items()
         ]
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(header, {"descr": fields, "fortran_order": False, "shape": ()})
@@ -68,3 +75,14 @@ def parse(data: bytes) -> Columns:
     _, _, layout = np.lib.format.read_array_header_1_0(header)
     structure = np.frombuffer(data, layout, offset=header.tell())
     return {name: structure[name][0] for name in layout.names or ()}
+
+
+def strings(columns: Columns, name: str) -> list[str]:
+    """Return a shard's "path" or "label" column as text."""
+    return texts(columns[f"{name}s"].tobytes(), columns[f"{name}_length"])
+
+
+def mask_values(columns: Columns) -> Array:
+    """Count, for each of the 256 values, the masks that have it."""
+    counts: Array = np.unpackbits(columns["mask_values"]).reshape(-1, 256).sum(axis=0, dtype=np.int64)
+    return counts

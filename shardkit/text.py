@@ -4,13 +4,13 @@ import json
 import re
 
 IMAGE_EXTENSION = r"\.(?i:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|mpo)"
+IMAGE_NAME = re.compile(rf"{IMAGE_EXTENSION}(?:\?\S*)?$")
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
 
 # The second form is a password with a slash in it: after the colon comes no port, and no link of a chain.
 _USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:\[]*:(?![0-9]*(?:/|$)|:)[^@]*@)")
 _QUERY = re.compile(r"(https?://[^?]*)\?(.*)", re.I | re.S)
 _URL = re.compile(r"\w{1,16}://[^\s'\"<>]+")
-_NAMES_IMAGE = re.compile(IMAGE_EXTENSION + "$")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -18,7 +18,7 @@ def _is_public(parameter: str) -> bool:
     name, _, value = parameter.partition("=")
     # Every CDN has its own name for a signature, but none is short.
     is_short = len(value or name) < (16 if value.isdigit() else 8)
-    return not SECRET_NAME.search(name) and (is_short or bool(_NAMES_IMAGE.search(value)))
+    return not SECRET_NAME.search(name) and (is_short or bool(IMAGE_NAME.search(value)))
 
 
 def redact(location: str) -> str:

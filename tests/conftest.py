@@ -25,7 +25,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import shardkit  # noqa: E402
-from helpers import make_corpus  # noqa: E402
+from helpers import make_corpus, read  # noqa: E402
 
 pytest_plugins = ["servers"]
 settings.register_profile(
@@ -52,6 +52,18 @@ def data(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("data")
     shardkit.write(corpus.manifest, out, shard_size=70, quiet=True)
     return shardkit.open(out)
+
+
+@pytest.fixture(scope="session")
+def parse(tmp_path_factory):
+    """Saves a manifest's text or bytes, and reads it."""
+    folder = tmp_path_factory.mktemp("lists")
+
+    def parse(content, name="list.txt", **options):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(folder / name, **options)
+
+    return parse
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ import psutil
 from PIL import Image
 
 import shardkit
+from shardkit.manifest import Codes, Manifest, described
+from shardkit.manifest.codes import Charset
 
 COMMAND = [sys.executable, "-m", "shardkit"]
 
@@ -65,6 +67,28 @@ def make_corpus(root, count, seed=0):
     corpus = Corpus(root, rows)
     corpus.listing(corpus.manifest, rows)
     return corpus
+
+
+def read(location, charset=None, charset_encoding="utf-8", first_id=None, **options):
+    """A manifest's (path, label) pairs, with (line, fault) for a bad row."""
+    codes = Codes(charset and Charset.load(charset, charset_encoding, first_id, None), None, charset_encoding, first_id)
+    manifest = Manifest(*described(location, options)[0], None)
+    return [
+        (rows.lines[at], rows.faults[at]) if at in rows.faults else (rows.paths[at], rows.labels[at])
+        for rows in manifest.rows(codes)
+        for at in range(len(rows))
+    ]
+
+
+def lay(folder, files):
+    """Make files from text, bytes or pixels. None stands for any image."""
+    for number, (name, content) in enumerate(files.items()):
+        content = pixels(number) if content is None else content
+        if not isinstance(content, str | bytes):
+            content = encoded(content, "PNG" if name.endswith(".png") else "JPEG")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
 
 
 def write(*arguments, **options):

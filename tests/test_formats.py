@@ -87,7 +87,9 @@ def one_sample(row, path, label, image, side=1):
 @settings(max_examples=60)
 @given(SIZES, SIZES, SIZES, st.integers(1, 10**6))
 def test_records_parse_as_protobuf_at_every_varint_edge(tf, tmp_path_factory, image, path, label, side):
-    [record], [start] = FORMATS["tfrecord"].frame(one_sample(0, b"p" * path, b"l" * label, b"i" * image, side), "jpg")
+    [record], [start], _ = FORMATS["tfrecord"].frame(
+        one_sample(0, b"p" * path, b"l" * label, b"i" * image, side), "jpg"
+    )
     file = tmp_path_factory.getbasetemp() / "record"
     file.write_bytes(record)
     [example] = examples(tf, [file])
@@ -98,7 +100,7 @@ def test_records_parse_as_protobuf_at_every_varint_edge(tf, tmp_path_factory, im
 
 @given(st.integers(0, 10**10 - 1), SIZES, SIZES)
 def test_tar_members_are_what_tarfile_writes(row, image, label):
-    [record], [start] = FORMATS["webdataset"].frame(one_sample(row, b"", b"l" * label, b"i" * image), "jpg")
+    [record], [start], _ = FORMATS["webdataset"].frame(one_sample(row, b"", b"l" * label, b"i" * image), "jpg")
     with tarfile.open(fileobj=io.BytesIO(record + FORMATS["webdataset"].footer)) as archive:
         members = [(one.name, one.mode, one.mtime, archive.extractfile(one).read()) for one in archive]
     assert members == [(f"{row:010d}.jpg", 0o444, 0, b"i" * image), (f"{row:010d}.txt", 0o444, 0, b"l" * label)]

@@ -3,27 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkit.errors import Fault, ManifestError
-from shardkit.manifest import manifests_at
 
 ROWS = [("a/1.jpg", "north gate"), ("b c.PNG", "007"), ("字.jpg", ' "NA" \\frac'), ("a/2.jpg", "")]
 CLEAN = "".join(f"{path}\t{label}\n" for path, label in ROWS)
-
-
-@pytest.fixture(scope="module")
-def parse(tmp_path_factory):
-    def parse(content, **options):
-        file = tmp_path_factory.getbasetemp() / "list.txt"
-        file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        [manifest] = manifests_at(
-            file, **{"root": None, "encoding": "utf-8", "labels": None, "options": None} | options
-        )
-        return [
-            (rows.lines[at], rows.faults[at]) if at in rows.faults else (rows.paths[at], rows.labels[at])
-            for rows in manifest.rows()
-            for at in range(len(rows))
-        ]
-
-    return parse
 
 
 @pytest.mark.parametrize(
@@ -52,7 +34,14 @@ LABELS = st.text(st.characters(codec="utf-8", exclude_characters="\0\t\n\r"), ma
 @given(st.lists(LABELS, min_size=1, max_size=8), st.sampled_from("\t "))
 def test_labels_keep_every_character(parse, labels, separator):
     rows = [(f"crop {at}.jpg", label) for at, label in enumerate(labels)]
-    assert parse("".join(f"{path}{separator}{label}\n" for path, label in rows), labels="text") == rows
+    assert (
+        parse(
+            "".join(f"{path}{separator}{label}\n" for path, label in rows),
+            labels="text",
+            dialect={"\t": "tab", " ": "space"}[separator],
+        )
+        == rows
+    )
 
 
 def test_a_row_that_does_not_fit_is_a_fault_with_its_line(parse):
@@ -145,7 +134,10 @@ def test_a_wrong_named_encoding(parse):
 
 @pytest.mark.parametrize("label", ['"0,00"', '"say ""hi"""'])
 def test_a_spreadsheets_quotes_are_never_stored_by_guess(parse, label):
-    text = f'a.jpg\t"plain"\nb.jpg\t{label}\n'
-    with pytest.raises(ManifestError, match=r"line 2.*spreadsheet.*--labels text"):
+    text = f"a.jpg\tplain\nb.jpg\t{label}\n"
+    with pytest.raises(ManifestError, match=r"line 2.*spreadsheet.*--dialect tsv.*--dialect tab"):
         parse(text)
-    assert parse(text, labels="text") == [("a.jpg", '"plain"'), ("b.jpg", label)]
+    assert parse(text, dialect="tab") == [("a.jpg", "plain"), ("b.jpg", label)]
+    assert parse(text, dialect="tsv")[1] == ("b.jpg", label[1:-1].replace('""', '"'))
+    # A spreadsheet would have quoted the inch mark too.
+    assert parse(text + 'c.jpg\t12" pipe\n')[1] == ("b.jpg", label)

@@ -220,7 +220,7 @@ def test_a_doctored_index_removes_nothing_outside(corpus, tmp_path, out):
     write(corpus.manifest, out)
     index = json.loads((out / "shardkit.json").read_text())
     (tmp_path / "keep").touch()
-    (out / "shardkit.json").write_text(json.dumps(index | {"swap": {"split": "train", "remove": ["../keep"]}}))
+    (out / "shardkit.json").write_text(json.dumps(index | {"swap": {"splits": ["train"], "remove": ["../keep"]}}))
     with pytest.raises(OutputError, match="damaged"):
         write(corpus.manifest, out, overwrite=True)
     index["splits"]["train"]["shards"][0]["name"] = "../keep"

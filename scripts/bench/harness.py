@@ -74,7 +74,8 @@ def repeated(manifest: Path, rows: int) -> Path:
 
 
 def images_of(manifest: Path) -> list[str]:
-    return sorted({f"{manifest.parent}/{line.split(chr(9))[0]}" for line in manifest.read_text().splitlines()})
+    cells = manifest.read_text().replace("\t", "\n").splitlines()
+    return sorted({f"{manifest.parent}/{cell}" for cell in cells if cell.endswith((".jpg", ".png"))})
 
 
 def _advise(paths: list[str], advice: int) -> None:

@@ -1,6 +1,6 @@
 """What a competent user writes instead of `shardkit write`.
 
-    write_peers.py tensorflow|webdataset|lmdb MANIFEST OUT
+    write_peers.py tensorflow|webdataset|lmdb|litdata|masks|from-lmdb MANIFEST OUT
 
 Each shuffles the rows, runs one process per core, and decodes every image as its check.
 """
@@ -9,6 +9,7 @@ import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from multiprocessing import get_context
 
 import cv2
@@ -89,6 +90,57 @@ def with_lmdb(samples: Iterable[Sample], prefix: str) -> None:
         transaction.commit()
 
 
+def with_masks(root: str, samples: Iterable[Sample], prefix: str) -> None:
+    """As TensorFlow's own segmentation scripts: a palette's indices become a grey PNG, of the image's size."""
+    import tensorflow as tf
+    from PIL import Image
+
+    with tf.io.TFRecordWriter(f"{prefix}.tfrecord") as writer:
+        for _, path, label, data, height, width in samples:
+            if (mask := np.asarray(Image.open(f"{root}/{label}"))).shape == (height, width):
+                example = tf.train.Example()
+                feature = example.features.feature
+                feature["image/encoded"].bytes_list.value.append(data)
+                feature["image/filename"].bytes_list.value.append(path.encode())
+                feature["image/segmentation/class/encoded"].bytes_list.value.append(
+                    cv2.imencode(".png", mask)[1].tobytes()
+                )
+                writer.write(example.SerializeToString())
+
+
+def open_lmdb(folder: str):
+    import lmdb
+
+    return lmdb.open(folder, readonly=True, lock=False)
+
+
+def lmdb_rows(folder: str) -> list[Row]:
+    with open_lmdb(folder) as database, database.begin() as transaction:
+        rows = [(number, f"image-{number:09d}", "") for number in range(1, int(transaction.get(b"num-samples")) + 1)]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def from_lmdb(folder: str, rows: list[Row]) -> Iterator[tuple[Row, bytes]]:
+    with open_lmdb(folder) as database, database.begin() as transaction:
+        for number, key, _ in rows:
+            yield (number, key, transaction.get(b"label-%09d" % number).decode()), transaction.get(key.encode())
+
+
+def litdata_samples(job: tuple[str, list[Row]]) -> Iterator[dict]:
+    for _, _, label, data, _, _ in checked(from_disk(*job)):
+        yield {"image": data, "text": label}
+
+
+def with_litdata(root: str, rows: list[Row], out: str) -> None:
+    """A task for many rows, which is several times as fast as its usual one for each."""
+    import litdata
+
+    jobs = [(root, rows[start : start + 1000]) for start in range(0, len(rows), 1000)]
+    options = {"num_workers": len(os.sched_getaffinity(0)), "chunk_bytes": "64MB", "start_method": "fork"}
+    litdata.optimize(litdata_samples, jobs, out, reorder_files=False, **options)
+
+
 WRITERS = {"tensorflow": with_tensorflow, "webdataset": with_webdataset, "lmdb": with_lmdb}
 
 
@@ -107,4 +159,12 @@ def on_every_core(work, rows: list[Row], out: str) -> None:
 if __name__ == "__main__":
     name, manifest, out = sys.argv[1:]
     root = os.path.dirname(manifest)
-    on_every_core(lambda rows, prefix: WRITERS[name](checked(from_disk(root, rows)), prefix), read_rows(manifest), out)
+    if name == "litdata":
+        with_litdata(root, read_rows(manifest), out)
+    elif name == "from-lmdb":
+        on_every_core(
+            lambda rows, to: with_tensorflow(checked(from_lmdb(manifest, rows)), to), lmdb_rows(manifest), out
+        )
+    else:
+        store = partial(with_masks, root) if name == "masks" else WRITERS[name]
+        on_every_core(lambda rows, prefix: store(checked(from_disk(root, rows)), prefix), read_rows(manifest), out)

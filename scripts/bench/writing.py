@@ -6,13 +6,27 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.harness import SHARDKIT, Bench, Command, chill, footprint, images_of, peer, repeated, seconds, warm
+from bench.harness import SHARDKIT, Bench, Command, chill, footprint, images_of, peer, repeated, run, seconds, warm
 
-PEERS = {"tensorflow": "`tf.io.TFRecordWriter`", "webdataset": "`webdataset.ShardWriter`", "lmdb": "LMDB"}
+PEERS = {
+    "tensorflow": "`tf.io.TFRecordWriter`",
+    "webdataset": "`webdataset.ShardWriter`",
+    "lmdb": "LMDB",
+    "litdata": "litdata",
+    "masks": "`tf.io.TFRecordWriter`, Pillow",
+}
 
 
 def ours(bench: Bench, manifest: Path | str, *options: str | Path) -> Command:
-    return [*SHARDKIT, "write", manifest, bench.out, "--quiet", "--labels", "text", *options]
+    return [
+        *SHARDKIT,
+        "write",
+        manifest,
+        bench.out,
+        "--quiet",
+        *["--labels", "text"] * ("photos" in str(manifest)),
+        *options,
+    ]
 
 
 def rate(bench: Bench, command: Command, rows: int, prepare: Callable[[], None] = lambda: None) -> float:
@@ -50,6 +64,21 @@ def write_others(bench: Bench) -> None:
         _race(bench, kind, count, "tfrecord", ["tensorflow", "lmdb"])
 
 
+def write_kinds(bench: Bench) -> None:
+    _race(bench, "png", 100_000, "tfrecord", ["tensorflow", "lmdb"])
+    _race(bench, "masks", 5000, "tfrecord", ["masks"])
+    manifest = bench.corpus("words", rows := bench.rows(300_000))
+    if not (folder := Path(f"{manifest.parent}-database")).exists():
+        run(["taskset", "1", *peer("write_peers", "lmdb", manifest, folder)])
+    commands = {
+        "`shardkit write`": ours(bench, folder / "0"),
+        PEERS["tensorflow"]: peer("write_peers", "from-lmdb", folder / "0", bench.out),
+    }
+    prepare = partial(warm, [str(folder / "0/data.mdb")])
+    contenders = {name: partial(rate, bench, command, rows, prepare) for name, command in commands.items()}
+    bench.race(f"Write {rows:,} `words` from LMDB", "rows/s", contenders)
+
+
 def write_scale(bench: Bench) -> None:
     small = bench.corpus("words", bench.rows(300_000))
     sizes = bench.rows(300_000), bench.rows(1_500_000)
@@ -80,4 +109,4 @@ def startup(bench: Bench) -> None:
         print(f"- {name}: {1 / statistics.median(rate(bench, command, 1) for _ in range(2 * bench.repeats + 1)):.2f} s")
 
 
-SUITES = [write, write_cold, write_tar, write_others, write_scale, startup]
+SUITES = [write, write_cold, write_tar, write_others, write_kinds, write_scale, startup]

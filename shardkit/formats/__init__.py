@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardkit.arrays import Array
 from shardkit.formats import tar, tfrecord
-from shardkit.formats.common import Samples
+from shardkit.formats.common import Framed, Samples
 
 
 class Format(NamedTuple):
     suffix: str
     footer: bytes
-    # (samples, the split's image extension) -> (records, where the image starts in each)
-    frame: Callable[[Samples, str], tuple[list[bytes], Array]]
+    frame: Callable[[Samples, str], Framed]  # also takes the split's image extension
 
 
 FORMATS = {

@@ -17,6 +17,13 @@ class Samples(NamedTuple):
     class_ids: list[int] | None
     images: Sequence[bytes]
     shapes: Sequence[Shape]
+    masks: Sequence[bytes] | None = None  # the labels are then their paths
+
+
+class Framed(NamedTuple):
+    records: list[bytes]
+    image_starts: Array
+    mask_starts: Array | None = None
 
 
 class Memo(dict[Key, Value]):

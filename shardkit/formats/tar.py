@@ -8,10 +8,11 @@ from operator import itemgetter
 import numpy as np
 
 from shardkit.arrays import Array, lengths
-from shardkit.formats.common import Memo, Samples, joined
+from shardkit.formats.common import Framed, Memo, Samples, joined
 from shardkit.images.common import RAW, Shape
 
 FOOTER = bytes(1024)
+MASK_EXTENSION = "mask.png"
 _KEY_DIGITS = 10
 _AFTER_CHECKSUM = (b"0" + bytes(100) + b"ustar\x0000").ljust(512 - 156, b"\0")
 _ZEROS = [bytes(size) for size in range(512)]
@@ -49,15 +50,24 @@ def _member(keys: list[bytes], key_sums: Array, extension: str, contents: Sequen
     return [keys, map(itemgetter(0), templates), _tail.of(checksums.tolist()), contents, padding]
 
 
-def frame(samples: Samples, image_extension: str) -> tuple[list[bytes], Array]:
+def second_member(first_sizes: Array) -> Array:
+    """Return where the data of a sample's second member starts."""
+    starts: Array = 1024 + first_sizes + (-first_sizes & 511)
+    return starts
+
+
+def frame(samples: Samples, image_extension: str) -> Framed:
     digits = samples.rows[:, None] // 10 ** np.arange(_KEY_DIGITS)[::-1] % 10 + ord("0")
     keys, key_sums = digits.astype(np.uint8).view(f"V{_KEY_DIGITS}").ravel().tolist(), digits.sum(axis=1)
     images = samples.images
     if samples.shapes[0][0] == RAW:
         images = list(joined(_npy_header.of(samples.shapes), images))
-    if samples.class_ids is None:
+    if samples.masks is not None:
+        label = _member(keys, key_sums, MASK_EXTENSION, samples.masks)
+    elif samples.class_ids is None:
         label = _member(keys, key_sums, "txt", samples.labels)
     else:
         label = _member(keys, key_sums, "cls", [b"%d" % class_id for class_id in samples.class_ids])
     records = joined(*_member(keys, key_sums, image_extension, images), *label)
-    return list(records), 512 + lengths(images) - lengths(samples.images)
+    sizes = lengths(images)
+    return Framed(list(records), 512 + sizes - lengths(samples.images), second_member(sizes) if samples.masks else None)

@@ -11,8 +11,8 @@ import numpy as np
 from google_crc32c import extend as extend_crc
 from google_crc32c import value as crc32c
 
-from shardkit.arrays import Array, lengths
-from shardkit.formats.common import Memo, Samples, joined
+from shardkit.arrays import lengths
+from shardkit.formats.common import Framed, Memo, Samples, joined
 from shardkit.images.common import FORMAT_NAMES, Shape
 
 
@@ -77,16 +77,25 @@ def _envelope(size: int) -> tuple[bytes, int]:
     return length + _masked([crc32c(length)])[0] + example, crc32c(example)
 
 
-def frame(samples: Samples, image_extension: str) -> tuple[list[bytes], Array]:
+def frame(samples: Samples, image_extension: str) -> Framed:
     columns = [_description.of(samples.shapes), _prefixes(b"image/filename", samples.paths), samples.paths]
-    if samples.class_ids is None:
+    last = samples.labels
+    if samples.masks is not None:
+        last = list(samples.masks)
+        columns.append([_entry(b"image/segmentation/class/format", 1, b"png")] * len(last))
+        columns += [_prefixes(b"image/segmentation/class/filename", samples.labels), samples.labels]
+        columns.append(_prefixes(b"image/segmentation/class/encoded", last))
+    elif samples.class_ids is None:
         columns.append(_prefixes(b"image/text", samples.labels))
     else:
         columns.append(_class_label.of(samples.class_ids))
         columns.append(_prefixes(b"image/class/text", samples.labels))
-    features = list(joined(*columns, samples.labels, _prefixes(b"image/encoded", samples.images)))
+    before_images = _prefixes(b"image/encoded", samples.images)
+    features = list(joined(*columns, last, before_images))
     sizes = lengths(features)
     envelopes = _envelope.of((sizes + lengths(samples.images)).tolist())
     heads = list(map(itemgetter(0), envelopes))
     crcs = map(extend_crc, map(extend_crc, map(itemgetter(1), envelopes), features), samples.images)
-    return list(joined(heads, features, samples.images, _masked(crcs))), lengths(heads) + sizes
+    starts = lengths(heads) + sizes
+    mask_starts = starts - lengths(before_images) - lengths(last) if samples.masks else None
+    return Framed(list(joined(heads, features, samples.images, _masked(crcs))), starts, mask_starts)

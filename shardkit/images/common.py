@@ -1,11 +1,13 @@
 """What the checks of all image formats share."""
 
 import warnings
+from typing import NamedTuple
 
 from shardkit.errors import BadImage, Fault
 
-JPEG, PNG, RAW = range(3)
-FORMAT_NAMES = ("jpeg", "png", "raw")
+# OTHER is for adopted shards: an image that `write` would have converted.
+JPEG, PNG, RAW, OTHER = range(4)
+FORMAT_NAMES = ("jpeg", "png", "raw", "other")
 MAX_PIXELS = 200_000_000
 
 Shape = tuple[int, int, int, int]  # format, height, width, channels
@@ -14,6 +16,11 @@ Stored = tuple[bytes, Shape]
 Checked = Shape | None
 
 _ORIENTATION = 0x0112
+
+
+class Mask(NamedTuple):
+    file: bytes
+    values: bytes  # a bit for each of 256 values, set if a pixel has it
 
 
 def check_pixels(height: int, width: int, channels: int) -> None:

@@ -19,14 +19,16 @@ def _is_grey(image: Image.Image) -> bool:
     return image.mode.split(";")[0] in _GREY
 
 
-def _load(data: bytes) -> Image.Image:
+def load(data: bytes) -> Image.Image:
+    """Return the first frame upright, or raise `BadImage`."""
     Image.init()
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:
-        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-        check_pixels(image.height, image.width, 1 if _is_grey(image) else 3)
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+            check_pixels(image.height, image.width, 1 if _is_grey(image) else 3)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
         return image
     except (BadImage, MemoryError):
         raise
@@ -71,7 +73,7 @@ def _flatten(image: Image.Image, mode: str) -> Image.Image:
 def visible_pixels(data: bytes) -> Array:
     """Return the first frame as height x width x (1 or 3), or raise `BadImage`."""
     with warnings.catch_warnings(action="ignore"):
-        image = _load(data)
+        image = load(data)
         mode = "L" if _is_grey(image) else "RGB"
         if image.mode[0] in "IF":
             image = _narrow(image)

@@ -7,7 +7,7 @@ import simplejpeg
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import jpeg
-from shardkit.images.common import JPEG, PNG, RAW, Stored
+from shardkit.images.common import JPEG, OTHER, PNG, RAW, Stored
 
 _JPEG_MAX_SIDE = 65500
 
@@ -21,7 +21,10 @@ def with_channels(pixels: Array, channels: int) -> Array:
 
 
 def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Array:
-    """Return a checked image as height x width x channels, grey or RGB. Raw pixels come read-only."""
+    """Return a checked image as height x width x channels, grey or RGB. Raw pixels come read-only.
+
+    An image of the format OTHER may be unchecked, and with 0 channels it keeps its own.
+    """
     if form == JPEG:
         space = "GRAY" if channels == 1 else "RGB"
         try:
@@ -33,6 +36,11 @@ def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Ar
         return pixels
     if form == RAW:
         return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)
+    if form == OTHER:
+        from shardkit.images.convert import visible_pixels
+
+        visible = visible_pixels(data)
+        return with_channels(visible, channels or visible.shape[2])
     decoded = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if decoded is None:
         raise BadImage(Fault.DAMAGED)

@@ -66,3 +66,15 @@ def check(data: bytes) -> Checked:
     except zlib.error:
         raise BadImage(Fault.DAMAGED) from None
     return (PNG, height, width, channels) if plain and exact and bits == 8 and colour in (0, 2) else None
+
+
+def _chunk(kind: bytes, body: bytes) -> bytes:
+    return _CHUNK.pack(len(body), kind) + body + zlib.crc32(kind + body).to_bytes(4, "big")
+
+
+def without_palette(data: bytes) -> bytes:
+    """Return an 8-bit palette PNG as a grey one of its indices, which are coded alike. Any other stays as it is."""
+    if data[24:26] != b"\x08\x03" or b"eXIf" in data:
+        return data
+    header = _chunk(b"IHDR", data[16:25] + b"\0" + data[26:29])
+    return SIGNATURE + header + _chunk(b"IDAT", b"".join(_chunks(data)[0])) + _chunk(b"IEND", b"")

@@ -1,91 +1,165 @@
-"""What a manifest's labels are, from the evidence of all its rows."""
+"""What a manifest's labels are, from the options and the evidence of all its rows."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from shardkit.errors import Fault, ManifestError
-from shardkit.manifest.dialects import IMAGE_PATH
-from shardkit.manifest.rows import Rows
-from shardkit.text import counted, excerpt
+from shardkit.arrays import code_points
+from shardkit.errors import Fault, ManifestError, UsageError
+from shardkit.manifest.codes import Charset, Lexicon
+from shardkit.manifest.columns import NOT_CROPS
+from shardkit.manifest.rows import Listing, Rows
+from shardkit.options import Parsing
+from shardkit.storage import Options
+from shardkit.text import IMAGE_NAME, counted, excerpt
 
 _NUMBER = r"-?[0-9]++(?:\.0++)?"
-_NUMBERS = re.compile(rf"\0 *+{_NUMBER}(?:[ ,]++{_NUMBER})*+ *+(?=\0)")
+_NUMBERS = re.compile(rf"\0[ \[]*+{_NUMBER}(?:[ ,]++{_NUMBER})*+[ \]]*+(?=\0)")
 _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
 _ANY_NUMBER = re.compile(r"[-+]?[0-9][0-9., ]*")
 _AS_FLOAT = re.compile(r"^([0-9]+)\.0+$")
-# In quotes for the sake of a comma or of a doubled quote, as a spreadsheet saves a cell.
-_QUOTED = re.compile(r'\0("[^",\0]*+(?:,|"")(?:[^"\0]++|"")*+")(?=\0)')
 _CLASS_ID = re.compile(r"[0-9]{1,9}")
+_SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Codes:
+    """What the labels of all manifests of a run share."""
+
+    charset: Charset | None = None
+    allowed: str | None = None  # the characters of a closed alphabet
+    encoding: str = "utf-8"  # of a lexicon
+    first_id: int | None = None
+    minds_numbers: bool = True  # refuses those that could be ids
+
+
+def _most(labels: list[str], test: Callable[[str], object]) -> bool:
+    return 2 * sum(map(bool, map(test, labels))) > len(labels)
 
 
 class Census:
-    """Watches labels go by: their characters or class names, and whether they could be ids."""
+    """Turns labels into their stored form, and notes their characters or classes, and whether they could be ids."""
 
-    def __init__(self, name: str, kind: str | None) -> None:
-        self._name, self._kind = name, kind
+    def __init__(self, name: str, listing: Listing, parsing: Parsing, codes: Codes, options: Options) -> None:
+        self._name, self._listing, self._parsing, self._codes = name, listing, parsing, codes
+        self.kind = parsing.labels
+        self._lexicon = None
+        if parsing.lexicon is not None and self.kind in (None, "lexicon"):
+            self.kind, self._lexicon = "lexicon", Lexicon(parsing.lexicon, codes.encoding, codes.first_id, options)
+        if self.kind == "lexicon" and not self._lexicon:
+            raise UsageError("--labels lexicon needs --lexicon FILE")
+        if self.kind == "char-ids" and not codes.charset:
+            raise UsageError("--labels char-ids needs --charset FILE")
         self._seen = np.zeros(0x110000, bool)
+        self._allowed = None
+        if codes.allowed is not None:
+            self._allowed = np.zeros_like(self._seen)
+            self._allowed[code_points(codes.allowed + "\0")] = True
         self._rows = self._numbers = self._empty = self._spaced = 0
-        self._has_leading_zero = False
+        self._could_be_ids = False
         self._example = ""
         self.classes: set[str] = set()
 
-    def take(self, rows: Rows) -> None:
-        """Count a block's labels, and mark those that cannot be of the given kind."""
-        if self._kind in ("class", "class-names"):
-            rows.labels = [label.strip() for label in rows.labels]
-            if self._kind == "class" and ".0" in "".join(rows.labels):  # ids as pandas writes them
-                rows.labels = [_AS_FLOAT.sub(r"\1", label) for label in rows.labels]
-            for at, label in enumerate(rows.labels):
-                if not label:
-                    rows.faults.setdefault(at, Fault.BAD_LABEL)
-            self.classes.update(rows.good_labels())
-            return
-        labels = rows.good_labels()
-        joined = "\0" + "\0".join(labels) + "\0"
-        self._seen[np.frombuffer(joined.encode("utf-32-le"), "<u4")] = True
-        self._empty += labels.count("")
-        self._spaced += joined.count("\0 ") + joined.count(" \0")
-        if self._kind is None and labels:
-            if not self._rows:
-                first = rows.labels.index(labels[0])
-                self._example = f"line {rows.lines[first]}: {excerpt(labels[0])}"
-                self._refuse_structures(labels[:200])
-            if quoted := _QUOTED.search(joined):
-                raise ManifestError(
-                    f"{self._name}, line {rows.lines[rows.labels.index(quoted[1])]}: {excerpt(quoted[1])} looks quoted "
-                    "by a spreadsheet. Save it without such quotes or, if the images show them, give --labels text."
-                )
-            if not self._has_leading_zero:
-                numbers = _NUMBERS.findall(joined)
-                self._numbers += len(numbers)
-                self._has_leading_zero = bool(_LEADING_ZERO.search("".join(numbers)))
-        self._rows += len(labels)
+    @property
+    def stored(self) -> str:
+        """The kind of label in the dataset."""
+        return {"class": "class", "class-names": "class", "mask": "mask"}.get(self.kind or "", "text")
 
-    def _refuse_structures(self, labels: list[str]) -> None:
-        for what, found in (
-            (
-                "names of image files, such as masks",
-                [IMAGE_PATH.search(label) for label in labels if "://" not in label],
-            ),
-            ("JSON, as in a detection file", [label.lstrip().startswith(("[{", '{"')) for label in labels]),
+    def settle(self, rows: Rows, are_masks: Callable[[Rows], bool]) -> None:
+        """Choose the kind from the first good rows, unless it is given."""
+        labels = [label for label in rows.good_labels()[:_SAMPLE] if label]
+        if self.kind:
+            return
+        self.kind = self._listing.labels
+        if labels:
+            self._example = f"{self._listing.unit} {rows.lines[rows.labels.index(labels[0])]}: {excerpt(labels[0])}"
+        if (
+            self._codes.charset
+            and self._listing.dialect != "dataset"
+            and _most(labels, re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+").fullmatch)
         ):
-            if 2 * sum(map(bool, found)) > len(labels):
+            self.kind = "char-ids"
+        elif self.kind:
+            return
+        elif _most(labels, lambda label: label.lstrip().startswith(("[{", '{"'))):
+            raise ManifestError(
+                f"{self._name}, {self._example}: the labels are JSON, as in a detection file. {NOT_CROPS} "
+                "To store that JSON as it is, give --labels text."
+            )
+        elif _most(labels, lambda label: IMAGE_NAME.search(label.strip())):
+            if not are_masks(rows):
                 raise ManifestError(
-                    f"{self._name}, {self._example}: the labels look like {what}. "
+                    f"{self._name}, {self._example}: the labels look like masks, but those files are missing. "
                     "If they really are the text in the images, give --labels text."
                 )
+            self.kind = "mask"
+        else:
+            self.kind, self._could_be_ids = "text", self._codes.minds_numbers
 
-    def conclude(self) -> list[str]:
+    def take(self, rows: Rows) -> None:
+        """Mark the labels of a block that cannot be of their kind, and count the others."""
+        if self._parsing.strip_labels or self.stored != "text":
+            rows.labels = list(map(str.strip, rows.labels))
+        if self.stored != "text":
+            self._take_names(rows)
+            return
+        if self.kind == "none":
+            rows.labels = [""] * len(rows)
+        elif self._lexicon and self._listing.dialect == "mjsynth":
+            self._lexicon.cross_check(rows, self._name)
+        elif self._lexicon:
+            self._lexicon.decode(rows)
+        elif self.kind == "char-ids" and self._codes.charset:
+            self._codes.charset.decode(rows)
+        self._take_text(rows)
+
+    def _take_names(self, rows: Rows) -> None:
+        if self.kind == "class" and ".0" in "".join(rows.labels):  # ids as pandas writes them
+            rows.labels = [_AS_FLOAT.sub(r"\1", label) for label in rows.labels]
+        for at, label in enumerate(rows.labels) if "" in rows.labels else ():
+            if not label:
+                rows.reject(at, Fault.BAD_LABEL)
+        if self.stored == "class":
+            self.classes.update(rows.good_labels())
+
+    def _take_text(self, rows: Rows) -> None:
+        labels = rows.good_labels()
+        joined = "\0" + "\0".join(labels) + "\0"
+        points = code_points(joined).astype(np.intp)
+        if self._allowed is not None and not self._allowed[points].all():
+            points = code_points("\0".join(rows.labels))
+            for at in np.unique(np.cumsum(points == 0)[~self._allowed[points]]).tolist():
+                rows.reject(at, Fault.UNKNOWN_CHARACTER)
+            return self._take_text(rows)
+        self._seen[points] = True
+        self._rows += len(labels)
+        self._empty += labels.count("")
+        if " " in joined:
+            self._spaced += joined.count("\0 ") + joined.count(" \0")
+        if self._could_be_ids:
+            numbers = _NUMBERS.findall(joined)
+            self._numbers += len(numbers)
+            self._could_be_ids = not _LEADING_ZERO.search("".join(numbers))
+        return None
+
+    def conclude(self, has_lexicon: Callable[[], bool]) -> list[str]:
         """Refuse labels that could be ids. Return remarks for the user."""
-        if self._kind is None and not self._has_leading_zero and self._numbers > 0.9 * (self._rows - self._empty) > 0:
+        if self._lexicon:
+            self._lexicon.conclude()
+        if self._could_be_ids and self._numbers > 0.9 * (self._rows - self._empty) > 0:
+            lexicon = "the lexicon.txt beside it" if has_lexicon() else "a list of words"
             raise ManifestError(
                 f"{self._name}, {self._example}: the labels are numbers, which could be ids or the text in the images. "
-                "Give --labels text if the images show these digits, or --labels class if they are class ids."
+                "Give --labels text if the images show these digits, --labels class if they are class ids, "
+                f"--lexicon FILE if they are lines of {lexicon}, "
+                "or --labels char-ids --charset FILE if they are characters."
             )
         remarks = [f"{counted(self._empty, 'empty label')}, kept as such"] if self._empty else []
         if self._spaced:
-            remarks.append(f"{counted(self._spaced, 'space')} at the start or end of a label, kept as typed")
+            spaces = counted(self._spaced, "space")
+            remarks.append(f"{spaces} at the start or end of a label, kept as typed; --strip-labels removes them")
         return remarks
 
     @property

@@ -1,7 +1,7 @@
 """Build one batch from its records. This is the work that the workers do."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, repeat
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array, pick, scramble, spans_of, texts
-from shardkit.errors import ShardkitError, UsageError
-from shardkit.images import pixels
+from shardkit.arrays import Array, pick, scramble, texts
+from shardkit.images import masks, pixels
 from shardkit.reading import labels
 from shardkit.reading.canvas import Allocate, Canvas
-from shardkit.reading.geometry import Geometry, as_image
+from shardkit.reading.geometry import Geometry
 from shardkit.reading.labels import Labelling
 from shardkit.reading.options import Transform
-from shardkit.reading.shards import Records
+from shardkit.reading.transforms import Item, SampleFailure, checked_result
+from shardkit.shards import Records, parts_of
 
 Batch = dict[str, Any]
 
@@ -33,27 +33,6 @@ class Task(NamedTuple):
     draws: Array
     labels: bytes
     records: list[bytes] | None  # if they were fetched ahead
-
-
-class SampleFailure(ShardkitError):
-    """The transform failed on the sample at a position in a task. The loader adds the path."""
-
-    def __init__(self, position: int, trace: str, cause: BaseException | None) -> None:
-        super().__init__(position, trace, cause)
-        self.position, self.trace, self.cause = position, trace, cause
-
-
-class Item(dict[str, Any]):
-    """A sample as a transform sees it: `item["image"]` or `item.image`."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
 
 
 @dataclass(frozen=True)
@@ -80,25 +59,26 @@ class Assembler:
         results = [result for group in groups for result in function(int(task.sources[group[0]]), group)]
         return pick(results, np.argsort(order).tolist())
 
-    def _files(self, task: Task) -> list[bytes]:
-        entries = task.entries
-        records = task.records or self._by_member(
-            task, lambda member, at: self.members[member][0].read(entries.take(at))
+    def _records(self, task: Task) -> list[bytes]:
+        return task.records or self._by_member(
+            task, lambda member, at: self.members[member][0].read(task.entries.take(at))
         )
-        starts = entries["image_offset"]
-        return spans_of(records, starts, starts + entries["image_length"])
 
     def _decoded(self, files: list[bytes], entries: Array) -> Iterator[Array]:
         shapes = (entries[name].tolist() for name in ("format", "height", "width"))
         return map(pixels.decode, files, *shapes, repeat(self.geometry.channels))
 
-    def _transformed(self, task: Task, strings: list[str]) -> Iterator[Array]:
-        """Yield the transform's images, and put its texts in `strings`."""
+    def _masks(self, task: Task, records: list[bytes]) -> Iterator[Array]:
+        return map(masks.decode, parts_of(records, task.entries, "mask") if self.members[0][1].has_masks else ())
+
+    def _transformed(self, task: Task, records: list[bytes], strings: list[str]) -> Iterator[Item]:
+        """Yield what the transform makes of each sample, and put its texts in `strings`."""
         assert self.transform
         bits = np.random.Philox(key=0)
         rng, state, kind = np.random.Generator(bits), bits.state, None
         keys = scramble(task.draws, "transform", self.seed, task.epoch).tolist()
-        for at, image in enumerate(self._decoded(self._files(task), task.entries)):
+        stored_masks = self._masks(task, records)
+        for at, image in enumerate(self._decoded(parts_of(records, task.entries, "image"), task.entries)):
             # Setting a key costs a tenth of making a generator.
             state["state"]["key"][0] = keys[at]
             bits.state = state
@@ -109,42 +89,39 @@ class Assembler:
                 source=int(task.sources[at]),
                 epoch=task.epoch,
             )
+            if (mask := next(stored_masks, None)) is not None:
+                item["mask"] = mask
             try:
-                result = self.transform(item, rng)
-                if not isinstance(result, Mapping) or "image" not in result:
-                    raise UsageError(f"a transform returns the sample, with its image; got {type(result).__name__}")
-                image = as_image(np.asarray(result["image"]))
-                kind = kind or image.dtype
-                if (image.shape[2], image.dtype) != (self.geometry.channels, kind):
-                    raise UsageError(
-                        f"expected {self.geometry.channels} channels of {kind}; got {image.shape[2]} of {image.dtype}"
-                    )
-                if "label" in result:
-                    raise UsageError("the label is made from the text; change that instead")
-                if (text := str(result.get("text", strings[at]))) != strings[at]:
+                made = checked_result(self.transform(item, rng), self.geometry.channels, kind, mask is not None)
+                if (text := str(made.get("text", strings[at]))) != strings[at]:
                     strings[at] = text
                     self._labels(self.members[task.sources[at]][1].normalise([text]))  # to fail with this sample
             except Exception as error:
                 raise SampleFailure(at, traceback.format_exc(), error) from None
-            yield image
+            kind = made["image"].dtype
+            yield made
 
-    def _images(self, task: Task, strings: list[str], allocate: Allocate) -> tuple[Array, Array]:
-        """Return a task's images, and their widths before padding."""
-        entries = task.entries
+    def _pixels(self, task: Task, strings: list[str], allocate: Allocate) -> Batch:
+        """Return a task's images and masks, and their widths before padding."""
+        entries, records = task.entries, self._records(task)
         if self.transform:
-            made = list(self._transformed(task, strings))
-            heights, widths = np.array([image.shape[:2] for image in made]).T
-            canvas = Canvas(self.geometry, heights, widths, made[0].dtype, self.channels_first, allocate)
-            canvas.draw(range(len(made)), made)
+            made = list(self._transformed(task, records, strings))
+            images, own_masks = [one["image"] for one in made], (one["mask"] for one in made)
+            heights, widths = np.array([image.shape[:2] for image in images]).T
+            canvas = Canvas(self.geometry, heights, widths, images[0].dtype, self.channels_first, allocate)
+            canvas.draw(range(len(images)), images)
         else:
-            files = self._files(task)
+            files, own_masks = parts_of(records, entries, "image"), (one for one in self._masks(task, records))
             canvas = Canvas(self.geometry, entries["height"], entries["width"], np.uint8, self.channels_first, allocate)
             rest = canvas.draw_in_bulk(files, entries)
             canvas.draw(rest, self._decoded(pick(files, rest), entries.take(rest)))
-        return canvas.batch, canvas.widths
+        batch = {"image": canvas.batch, "width": canvas.widths}
+        return batch | {"mask": canvas.masks(own_masks)} if "mask" in self.fields else batch
 
     def _labels(self, strings: list[str]) -> Batch:
         labelling = self.members[0][1]
+        if labelling.has_masks:
+            return {}
         if labelling.alphabet is None:
             return {"label": np.fromiter(map(labelling.class_id, strings), np.int32)}
         return dict(zip(("label", "label_length"), labels.encode(self._exact, strings, self.label_width), strict=True))
@@ -153,11 +130,11 @@ class Assembler:
         """Return a task's fields. The image is the only array that comes from `allocate`."""
         strings = texts(task.labels, task.entries["label_length"])
         batch: Batch = {"index": task.indices, "source": task.sources}
-        if "image" in self.fields or self.transform:
-            batch["image"], widths = self._images(task, strings, allocate)
+        if "image" in self.fields or "mask" in self.fields or self.transform:
+            batch |= self._pixels(task, strings, allocate)
         else:
-            widths = self.geometry.widths(task.entries["height"], task.entries["width"])
-        batch["width"] = widths.astype(np.int32)
+            batch["width"] = self.geometry.widths(task.entries["height"], task.entries["width"])
+        batch["width"] = batch["width"].astype(np.int32)
         batch["text"] = self._by_member(
             task, lambda member, at: self.members[member][1].normalise(pick(strings, at.tolist()))
         )

@@ -17,7 +17,7 @@ from pathlib import Path
 from google_crc32c import value as crc32c
 
 from shardkit.errors import Fault
-from shardkit.reading.shards import ShardSet
+from shardkit.shards import ShardSet
 
 logger = logging.getLogger("shardkit")
 CHUNK = 1 << 18

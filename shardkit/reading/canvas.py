@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.arrays import Array
-from shardkit.images import pixels, stacks
+from shardkit.images import masks, pixels, stacks
 from shardkit.images.common import JPEG, RAW
 from shardkit.reading.geometry import Geometry
 
@@ -41,6 +41,14 @@ class Canvas:
                 pixels.resize_into(image, image := scratch[:, : widths[at]])
             pixels.split_into(image, self.batch[at, :, :, : widths[at]])
 
+    def masks(self, sources: Iterable[Array]) -> Array:
+        """Return the images' masks, resized and padded as they are."""
+        height, width, _ = self._shape
+        batch = np.zeros((len(self.widths), height, width), np.uint8)
+        for place, mask, own in zip(batch, sources, self.widths.tolist(), strict=True):
+            place[:, :own] = masks.resized(mask, height, own)
+        return batch
+
     def draw_in_bulk(self, files: list[bytes], entries: Array) -> list[int]:
         """Draw the stored images that have a faster way than one by one. Return the positions of the others."""
         height, width, channels = self._shape
@@ -51,7 +59,7 @@ class Canvas:
                 memory[start : start + size] = data
             return []
         is_left = np.ones(len(files), bool)
-        if channels == 1 and not (entries["format"] == RAW).any() and (entries["format"] == JPEG).any():
+        if channels == 1 and entries["format"].max() < RAW and (entries["format"] == JPEG).any():
             places = self.batch.reshape(-1, height, width)
             for positions, crops in stacks.grey(files):
                 pixels.resize_each_into(crops, places[:, :, : self.widths[positions[0]]], positions)

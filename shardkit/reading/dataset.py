@@ -9,23 +9,20 @@ from functools import cached_property
 
 import numpy as np
 
-from shardkit import index as index_file
 from shardkit import sidecar
 from shardkit.alphabet import Alphabet
 from shardkit.arrays import Array, bounds
-from shardkit.errors import DatasetError, UsageError
+from shardkit.errors import UsageError
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.index import Index
+from shardkit.index import Index, choose_split, load_index
 from shardkit.options import one_of
 from shardkit.reading.feed import Feed
-from shardkit.reading.fetching import fetch
 from shardkit.reading.labels import Labelling
-from shardkit.reading.shards import ENTRY, ShardSet, fill_entries
 from shardkit.reading.table import Member
-from shardkit.storage import PRIVATE, Location, Options, Store, connect
+from shardkit.shards import ShardSet, entries_of, fill_entries, parts_of
+from shardkit.storage import Location, Options, Store, connect
 
 _CACHED_BYTES = 1_000_000_000
-_SCAN_BYTES = 8_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +30,7 @@ class Sample:
     """One sample as it is stored."""
 
     image: bytes = field(repr=False)
-    label: str | int  # the text, or the class id
+    label: str | int  # the text, the class id, or the mask's path
     text: str  # the text, or the class as the manifest spells it
     path: str
     row: int
@@ -41,6 +38,7 @@ class Sample:
     width: int
     channels: int
     format: str
+    mask: bytes | None = field(default=None, repr=False)  # a PNG of class indices
 
 
 class _Sidecar:
@@ -58,7 +56,7 @@ class Dataset(Feed):
 
     def __init__(self, store: Store, index: Index, split: str, labelling: Labelling) -> None:
         self.split, self.splits = split, list(index.splits)
-        self.shards = ShardSet(store, index.splits[split].shards)
+        self.shards = ShardSet(store, index.splits[split].shards, index.labels)
         self.labelling = labelling
         self.stored_alphabet = index.alphabet
         self._sidecars: dict[int, _Sidecar] = {}
@@ -90,22 +88,13 @@ class Dataset(Feed):
         return found
 
     def _samples(self, table: _Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
-        names = "record", "image_offset", "image_length", "height", "width", "channels", "format"
-        for (at, start, size, *shape, form), record in zip(entries[list(names)].tolist(), records, strict=True):
-            text, row = table.text("label", at), int(table.columns["row"][at])
-            label = self.labelling.class_id(text) if self.labelling.alphabet is None else text
-            height, width, channels = shape
-            yield Sample(
-                record[start : start + size],
-                label,
-                text,
-                table.text("path", at),
-                row,
-                height,
-                width,
-                channels,
-                FORMAT_NAMES[form],
-            )
+        facts = entries[["record", "height", "width", "channels", "format"]].tolist()
+        images = parts_of(records, entries, "image")
+        masks = parts_of(records, entries, "mask") if self.shards.has_masks else [None] * len(records)
+        for (at, height, width, channels, form), image, mask in zip(facts, images, masks, strict=True):
+            text, path, row = table.text("label", at), table.text("path", at), int(table.columns["row"][at])
+            label = text if self.labelling.alphabet or mask else self.labelling.class_id(text)
+            yield Sample(image, label, text, path, row, height, width, channels, FORMAT_NAMES[form], mask)
 
     def __getitem__(self, index: int) -> Sample:
         position = operator.index(index)
@@ -113,37 +102,16 @@ class Dataset(Feed):
             raise IndexError(f"index {position} is out of range for {len(self):,} samples")
         position %= len(self)
         shard = int(self.shards.starts.searchsorted(position, "right")) - 1
-        table, entries = self._sidecar(shard), np.empty(1, ENTRY)
+        table, entries = self._sidecar(shard), np.empty(1, self.shards.entry)
         fill_entries(entries, shard, table.columns, position - int(self.shards.starts[shard]))
         return next(self._samples(table, entries, self.shards.read(entries)))
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield every sample in stored order, reading in large ranges."""
-        for shard, columns in enumerate(self.shards.sidecars(range(len(self.shards.shards)))):
-            table, entries = _Sidecar(columns), np.empty(len(columns["row"]), ENTRY)
-            fill_entries(entries, shard, columns)
-            for piece in np.split(entries, np.flatnonzero(np.diff(entries["offset"] // _SCAN_BYTES)) + 1):
-                records = self.shards.checked(piece, fetch(self.shards, piece))
-                yield from self._samples(table, piece, records)
-
-
-def load_index(store: Store) -> Index:
-    """Return the index of a whole dataset, or say why there is none."""
-    index = Index.load(store)
-    if index is None and store.list(PRIVATE):
-        raise DatasetError(f"{store} is unfinished. Repeat the `shardkit write` command, which resumes.")
-    if index is None:
-        raise DatasetError(f"{store} is no dataset: it has no {index_file.NAME}. Give the OUT of `shardkit write`.")
-    if index.swap:
-        raise DatasetError(f"{store} is in the middle of an overwrite. If that has stopped, repeat its command.")
-    return index
-
-
-def choose_split(store: Store, index: Index, split: str | None) -> str:
-    chosen = split or (next(iter(index.splits)) if len(index.splits) == 1 else "train")
-    if chosen not in index.splits:
-        raise DatasetError(f"{store} has no split {chosen!r}. Name one of: {', '.join(index.splits)}.")
-    return chosen
+        for shard, columns in enumerate(self.shards.sidecars()):
+            table = _Sidecar(columns)
+            for entries, records in self.shards.sweep(entries_of(self.shards, shard, columns)):
+                yield from self._samples(table, entries, records)
 
 
 def open(
@@ -166,5 +134,5 @@ def open(
     store = connect(location, storage_options)
     index = load_index(store)
     if index.labels != "text" and (alphabet is not None or fold_case):
-        raise UsageError(f"{store} is labelled with classes, so alphabet and fold_case do not apply")
+        raise UsageError(f"{store} is not labelled with text, so alphabet and fold_case do not apply")
     return Dataset(store, index, choose_split(store, index, split), Labelling.of(index, alphabet, fold_case, unknown))

@@ -67,17 +67,18 @@ class Feed(ABC):
 def _unified(members: list[Member]) -> list[Member]:
     """Give all members one alphabet, or one list of classes. The first member's ids stay."""
     labellings = [member.labelling for member in members]
-    if len({(one.alphabet is None, one.classes is None) for one in labellings}) > 1:
-        raise UsageError("datasets in a mix need one kind of label: text, class names or class ids")
+    if len({(one.alphabet is None, one.classes is None, one.has_masks) for one in labellings}) > 1:
+        raise UsageError("datasets in a mix need one kind of label: text, class names, class ids or masks")
     given = {one.alphabet for one in labellings if one.is_given}
     if len(given) > 1:
         raise UsageError("the datasets were opened with different alphabets; a mix needs one for all")
     changes: dict[str, Any] = {}
     if labellings[0].classes is not None:
         changes["classes"] = tuple(dict.fromkeys(name for one in labellings for name in one.classes or ()))
-    elif labellings[0].alphabet is not None:
+    elif (first := labellings[0].alphabet) is not None:
         characters = dict.fromkeys("".join(one.alphabet.characters for one in labellings if one.alphabet))
-        changes["alphabet"] = given.pop() if given else Alphabet(characters)
+        grown = first.characters + "".join(character for character in characters if character not in first)
+        changes["alphabet"] = given.pop() if given else Alphabet(grown, first.blank)
     return [replace(member, labelling=replace(member.labelling, **changes)) for member in members]
 
 

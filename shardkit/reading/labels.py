@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from shardkit.alphabet import Alphabet
-from shardkit.arrays import Array, bounds, lengths
+from shardkit.arrays import Array, bounds, code_points, lengths
 from shardkit.errors import LabelError
 from shardkit.index import Index
 from shardkit.text import excerpt
@@ -20,10 +20,6 @@ def _cases(character: str) -> Iterable[str]:
     return (other for other in (character.lower(), character.upper(), character) if len(other) == 1)
 
 
-def code_points(text: str) -> Array:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
-
-
 @dataclass(frozen=True)
 class Labelling:
     """How labels become ids: by an alphabet, by class names, or, with neither, as the numbers that they are."""
@@ -33,13 +29,14 @@ class Labelling:
     fold_case: bool = False
     unknown: str = "error"
     is_given: bool = False  # the alphabet is the caller's
+    has_masks: bool = False  # the labels are their paths, and have no ids
 
     @classmethod
     def of(
         cls, index: Index, alphabet: Alphabet | str | None = None, fold_case: bool = False, unknown: str = "error"
     ) -> "Labelling":
         if index.labels != "text":
-            return cls(None, None if index.classes is None else tuple(index.classes))
+            return cls(None, None if index.classes is None else tuple(index.classes), has_masks=index.labels == "mask")
         if alphabet is not None:
             return cls(
                 alphabet if isinstance(alphabet, Alphabet) else Alphabet(alphabet), None, fold_case, unknown, True
@@ -49,7 +46,7 @@ class Labelling:
             if fold_case
             else index.alphabet
         )
-        return cls(Alphabet(own), None, fold_case, unknown)
+        return cls(Alphabet(own, index.blank), None, fold_case, unknown)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}

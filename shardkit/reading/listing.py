@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from shardkit.arrays import texts
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.reading.dataset import choose_split, load_index
+from shardkit.index import choose_split, load_index
 from shardkit.reading.labels import Labelling
-from shardkit.reading.shards import ShardSet
+from shardkit.shards import ShardSet
+from shardkit.sidecar import strings
 from shardkit.storage import Location, Options, connect
 from shardkit.text import json_line, json_string, printable
 
@@ -17,16 +17,16 @@ def listing(location: Location, split: str | None = None, storage_options: Optio
     index = load_index(store)
     labelling = Labelling.of(index)
     for name in [choose_split(store, index, split)] if split else index.splits:
-        shards = ShardSet(store, index.splits[name].shards)
-        for number, columns in enumerate(shards.sidecars(range(len(shards.names)))):
-            labels = texts(columns["labels"].tobytes(), columns["label_length"])
+        shards = ShardSet(store, index.splits[name].shards, index.labels)
+        for number, columns in enumerate(shards.sidecars()):
+            labels = strings(columns, "label")
             targets: Iterator[str]
-            if index.labels == "text":
+            if index.labels != "class":
                 targets = map(json_string, labels)
             else:
                 targets = (f'{labelling.class_id(text)}, "class": {json_string(text)}' for text in labels)
-            paths = map(json_string, texts(columns["paths"].tobytes(), columns["path_length"]))
-            place = json_line({"split": name, "shard": shards.names[number]})[1:-1]
+            paths = map(json_string, strings(columns, "path"))
+            place = json_line({"split": name, "shard": shards.shards[number].name})[1:-1]
             facts = (columns[column].tolist() for column in ("row", "height", "width", "format", "image_length"))
             rows = zip(paths, targets, *facts, strict=True)
             for at, (path, label, row, height, width, form, size) in enumerate(rows, int(shards.starts[number])):

@@ -12,11 +12,12 @@ import numpy as np
 from shardkit.arrays import T
 from shardkit.errors import TransformError, UsageError, WorkerError
 from shardkit.options import whole
-from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
+from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.options import Fields, arrange
 from shardkit.reading.order import Step
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import Planner
+from shardkit.reading.transforms import SampleFailure
 from shardkit.reading.worker import CHANNELS
 
 PEEK = 8  # a loop that ends within this many batches is no pass
@@ -130,7 +131,7 @@ class Loader:
         workers = options.workers
         if workers is None:
             is_light = sum(order.shares) * order.sample_bytes // options.world_size < _SMALL_BYTES
-            decodes = "image" in self.planner.fields and not is_light
+            decodes = self.planner.decodes and not is_light
             workers = min(_usable_cores(), _MAX_WORKERS) if decodes or options.transform else 0
         depth = max(CHANNELS * workers, min(_READY_BYTES // self.planner.task_bytes, 32), 2)
         pipeline = Pipeline(self._assembler, self.planner.tasks(*position), self._finish, workers, depth)

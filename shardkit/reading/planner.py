@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
+from functools import partial
 from itertools import count
 from threading import Thread
 
@@ -12,11 +13,10 @@ from shardkit.arrays import Array, bounds, pick
 from shardkit.errors import DatasetError, UsageError
 from shardkit.reading.assembly import Assembler, Task
 from shardkit.reading.cache import DiskCache
-from shardkit.reading.fetching import fetch
 from shardkit.reading.geometry import Geometry
+from shardkit.reading.labels import Labelling
 from shardkit.reading.options import Options, leaves
 from shardkit.reading.order import Order, Step, own_share
-from shardkit.reading.shards import Records
 from shardkit.reading.table import Member, Table
 
 _TASK_SAMPLES, _TASK_BYTES = 1024, 4_000_000
@@ -38,12 +38,13 @@ class Planner:
         self.members, self.options, self.is_mix = members, options, weights is not None
         labelling = members[0].labelling
         if labelling.alphabet is None and (options.time_steps or options.max_label_length):
-            raise UsageError("time_steps and max_label_length are for text, and this dataset is labelled with classes")
-        self.fields = self._fields(labelling.alphabet is not None)
+            raise UsageError("time_steps and max_label_length are for text, and this dataset has none")
+        self.fields = self._fields(labelling)
         sizing = Geometry(options.size, options.max_width, 1)
         self.table = table = Table(members, options, lambda columns: sizing.widths(columns["height"], columns["width"]))
         self.geometry = Geometry(options.size, options.max_width, options.channels or max(table.ranges["channels"]))
-        if "image" in self.fields and not options.transform:
+        self.decodes = "image" in self.fields or "mask" in self.fields
+        if self.decodes and not options.transform:
             self.geometry.height(np.array(sorted(table.ranges["height"])))
         is_local = all(member.shards.store.is_local for member in members)
         asked = options.shuffle if options.shuffle is not None else self.is_mix or members[0].split == "train"
@@ -71,21 +72,22 @@ class Planner:
         self._task_steps = max(1, together) if width and not options.transform else 1
         self.task_bytes = batch_bytes * self._task_steps
         self._cache = DiskCache(options.cache, options.cache_size) if options.cache else None
-        reads_records = "image" in self.fields or options.transform
+        reads_records = self.decodes or options.transform
         self._fetches = bool(reads_records and (shuffle == "blocks" or not is_local or self._cache))
         self._first_samples = bounds(np.array(table.counts))
         self._first_shards = bounds(np.array([len(member.shards.names) for member in members]))
         self._shard_starts = np.concatenate([member.shards.starts[:-1] for member in members])
 
-    def _fields(self, has_text: bool) -> tuple[str, ...]:
-        offered = ["image", "text", "label", *["label_length"] * has_text, "width", "index", *["source"] * self.is_mix]
+    def _fields(self, labelling: Labelling) -> tuple[str, ...]:
+        targets = ["mask"] if labelling.has_masks else ["text", "label", *["label_length"] * bool(labelling.alphabet)]
+        offered = ["image", *targets, "width", "index", *["source"] * self.is_mix]
         asked = offered if self.options.fields is None else list(dict.fromkeys(leaves(self.options.fields)))
         if unknown := [name for name in asked if name not in offered]:
             raise UsageError(f"there is no field {unknown[0]!r}; this dataset has {', '.join(offered)}")
         return tuple(asked)
 
     def assembler(self, channels_first: bool) -> Assembler:
-        members = [(Records(one.shards.store, one.shards.names), one.labelling) for one in self.members]
+        members = [(one.shards.records(), one.labelling) for one in self.members]
         options = self.options
         return Assembler(
             members,
@@ -128,9 +130,11 @@ class Planner:
         ):
             if len(own):
                 entries, cache = self.table.entries.take(own), self._cache
-                found = fetch(member.shards, entries, cache, min(_GAP * self.order.sample_bytes, 100_000))
+                gap = min(_GAP * self.order.sample_bytes, 100_000)
                 try:
-                    records += member.shards.checked(entries, found)
+                    records += member.shards.fetch(
+                        entries, gap, partial(cache.ranges, member.shards) if cache else None
+                    )
                 except DatasetError:
                     if cache:
                         cache.forget(member.shards)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardkit.arrays import Array, bounds, take_spans, texts
+from shardkit.arrays import Array, bounds, code_points, take_spans
 from shardkit.errors import LabelError, UsageError
 from shardkit.reading import labels
 from shardkit.reading.labels import UNKNOWN, Labelling
 from shardkit.reading.options import Options
-from shardkit.reading.shards import ENTRY, ShardSet, fill_entries
-from shardkit.sidecar import Columns
+from shardkit.shards import ShardSet, fill_entries
+from shardkit.sidecar import Columns, strings
 from shardkit.text import counted, excerpt
 
 logger = logging.getLogger("shardkit")
@@ -42,7 +42,7 @@ class Table:
         self._options, self._widths = options, widths
         self.left_out: Counter[str] = Counter()
         self.stripped: Counter[str] = Counter()
-        entries = np.empty(sum(len(member.shards) for member in members), ENTRY)
+        entries = np.empty(sum(len(member.shards) for member in members), members[0].shards.entry)
         self.ranges: dict[str, set[int]] = {"height": set(), "width": set(), "channels": set()}
         """The least and the greatest of each column."""
         held, pieces, self.counts = 0, [], []
@@ -50,7 +50,7 @@ class Table:
         for member in members:
             member.shards.confirm_present()
             first = held
-            for shard, columns in enumerate(member.shards.sidecars(range(len(member.shards.names)))):
+            for shard, columns in enumerate(member.shards.sidecars()):
                 own = slice(held, held + len(columns["row"]))
                 fill_entries(entries[own], shard, columns)
                 label_starts[own] = label_bytes + bounds(columns["label_length"])[:-1]
@@ -88,14 +88,14 @@ class Table:
         if is_covered and options.time_steps is None and options.max_label_length is None:
             return None
         data = columns["labels"]
-        points = labels.code_points(data.tobytes().decode())
+        points = code_points(data.tobytes().decode())
         ids, counts = labelling.character_ids(points), labels.per_text(data & 0xC0 != 0x80, columns["label_length"])
         keep = np.ones(len(counts), bool)
         if (unknown := ids == UNKNOWN).any():
             affected = labels.per_text(unknown, counts) > 0
             if labelling.unknown == "error":
                 record = int(affected.argmax())
-                text = texts(data.tobytes(), columns["label_length"])[record]
+                text = strings(columns, "label")[record]
                 raise LabelError(
                     f"{chr(points[unknown.argmax()])!r} in {excerpt(text)} is not in the alphabet "
                     f"(the label of {excerpt(member.path(shard, record))}). "

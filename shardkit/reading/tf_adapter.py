@@ -18,7 +18,8 @@ def _image_spec(loader: Loader) -> tuple[list[int | None], Any]:
         min(seen) if len(seen) == 1 and not transform else None
         for seen in (planner.table.ranges[side] for side in ("height", "width"))
     ]
-    return [*(size or stored), planner.geometry.channels], loader.example()["image"].dtype if transform else np.uint8
+    kind = loader.example()["image"].dtype if transform and "image" in planner.fields else np.uint8
+    return [*(size or stored), planner.geometry.channels], kind
 
 
 def _signature(loader: Loader) -> Any:
@@ -29,8 +30,9 @@ def _signature(loader: Loader) -> Any:
         "label": ([planner.options.max_label_length] if is_text else [], np.int32),
         "index": ([], np.int64),
     }
-    if "image" in planner.fields:
+    if planner.decodes:
         kinds["image"] = _image_spec(loader)
+        kinds["mask"] = kinds["image"][0][:2], np.uint8
     count = planner.options.batch_size if planner.order.is_even else None
     shapes = {name: kinds.get(name, ([], np.int32)) for name in planner.fields}
     specs = {name: tf.TensorSpec([count, *shape], kind) for name, (shape, kind) in shapes.items()}

@@ -23,8 +23,9 @@ import numpy as np
 from shardkit.arrays import Array
 from shardkit.errors import ShardkitError, WorkerError
 from shardkit.processes import WORKER_ENVIRONMENT, die_with
-from shardkit.reading.assembly import Assembler, Batch, SampleFailure, Task
+from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.canvas import Allocate
+from shardkit.reading.transforms import SampleFailure
 
 # Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
 _BOOT = (

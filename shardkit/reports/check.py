@@ -5,22 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 
 from shardkit import progress
-from shardkit.arrays import Array, pick
+from shardkit.arrays import Array
 from shardkit.errors import Fault, StorageError, UsageError
-from shardkit.manifest import manifests_at
-from shardkit.options import check_encoding
-from shardkit.storage import Location, Options, connect_parent, connect_root
+from shardkit.manifest import Codes, Manifest, described
+from shardkit.manifest.places import file_names
+from shardkit.options import ParsingKeywords
+from shardkit.storage import Location, Options, Root, connect_images, connect_parent
 from shardkit.storage.base import MAX_FILE_BYTES
 from shardkit.storage.survey import Survey
 from shardkit.text import counted, human_size, redact
 from shardkit.writing.gather import REJECT
 from shardkit.writing.rejects import Reject, advice, listed, write_list
-from shardkit.writing.source import file_names
-from shardkit.writing.spool import Selection, Spool
+from shardkit.writing.spool import Spool
 
 _BATCH = 20_000
 _EXAMPLES = 20
@@ -53,34 +54,41 @@ class CheckReport:
         return "\n".join([*lines, self.advice]).strip()
 
 
-def _selections(spool: Spool, source: int) -> Iterator[Selection]:
-    start, stop = spool.starts[source : source + 2]
-    for first in range(start, stop, _BATCH):
-        yield from spool.select(np.arange(first, min(stop, first + _BATCH)))
+def _names(spool: Spool, source: int, column: int) -> Iterator[list[str]]:
+    for selection in spool.sweep(source):
+        paths = selection.fields(np.flatnonzero(selection.faults == 0))[column]
+        yield file_names(paths, spool.manifests[source].drop_prefix)
 
 
-def _names(spool: Spool, source: int) -> Iterator[list[str]]:
-    for selection in _selections(spool, source):
-        yield file_names(pick(selection.columns()[0], np.flatnonzero(selection.faults == 0).tolist()))
+def _surveyed(spool: Spool, source: int) -> Iterator[tuple[Array, Array, Array]]:
+    """For each selection, yield its fit rows' faults, which of them are repeats, and their files' sizes."""
+    manifest, rows = spool.manifests[source], spool.starts[source + 1] - spool.starts[source]
+    surveys = [
+        Survey(manifest.root, partial(_names, spool, source, column), rows).results()
+        for column in range(2 if manifest.census.stored == "mask" else 1)
+    ]
+    for (sizes, is_repeat), *masks in zip(*surveys, strict=True):
+        lacks_mask = masks[0][0] <= 0 if masks else np.zeros(len(sizes), bool)
+        faults = np.select(
+            [sizes < 0, sizes == 0, sizes > MAX_FILE_BYTES, lacks_mask, is_repeat],
+            [-sizes, Fault.EMPTY, Fault.FILE_TOO_LARGE, Fault.MASK_MISSING, Fault.REPEATED],
+        )
+        yield faults, is_repeat, np.concatenate([sizes, *(own for own, _ in masks)])
 
 
 def _findings(spool: Spool, report: CheckReport, quiet: bool) -> Iterator[Array]:
     """Count into the report, and yield the rows that are bad or repeated."""
     with progress.bar("Checking", quiet, len(spool)) as bar:
-        for source, manifest in enumerate(spool.manifests):
-            survey = Survey(
-                manifest.root, partial(_names, spool, source), spool.starts[source + 1] - spool.starts[source]
-            )
-            for selection, (sizes, is_repeat) in zip(_selections(spool, source), survey.results(), strict=True):
+        for source in range(len(spool.manifests)):
+            for selection, (found, is_repeat, sizes) in zip(spool.sweep(source), _surveyed(spool, source), strict=True):
                 faults = selection.faults.copy()
-                faults[faults == 0] = np.select(
-                    [sizes < 0, sizes == 0, sizes > MAX_FILE_BYTES, is_repeat],
-                    [-sizes, Fault.EMPTY, Fault.FILE_TOO_LARGE, Fault.REPEATED],
-                )
+                faults[faults == 0] = found
+                faults[faults == Fault.FILTERED] = 0
                 counts = np.bincount(faults, minlength=max(Fault) + 1)
-                report.missing += int(counts[Fault.MISSING])
+                missing = int(counts[[Fault.MISSING, Fault.MASK_MISSING]].sum())
+                report.missing += missing
                 report.empty += int(counts[Fault.EMPTY])
-                report.unusable += int(counts[1:].sum() - counts[[Fault.MISSING, Fault.EMPTY, Fault.REPEATED]].sum())
+                report.unusable += int(counts[1:].sum() - missing - counts[[Fault.EMPTY, Fault.REPEATED]].sum())
                 report.repeated += int(is_repeat.sum())
                 report.bytes += int(sizes[sizes > 0].sum())
                 bar.update(len(faults))
@@ -90,25 +98,24 @@ def _findings(spool: Spool, report: CheckReport, quiet: bool) -> Iterator[Array]
 def check(
     manifests: Location | Sequence[Location],
     *,
-    root: Location | None = None,
-    encoding: str = "utf-8",
     list_file: Location | None = None,
     storage_options: Options = None,
     quiet: bool = False,
+    **parsing: Unpack[ParsingKeywords],
 ) -> CheckReport:
     """Find the rows whose image is missing or empty, the paths that repeat, and the total bytes.
 
     `list_file` gets a line of JSON for each such row. A store that gives no reliable answer
     raises `StorageError`; its files are never called missing.
     """
-    sources = manifests_at(
-        manifests, root=root, encoding=check_encoding(encoding), labels="text", options=storage_options
-    )
+    sources = [Manifest(location, own, storage_options) for location, own in described(manifests, parsing)]
+    if datasets := [source.name for source in sources if source.stored]:
+        raise UsageError(f"{datasets[0]} is a dataset, which `shardkit verify` checks")
     target = None if list_file is None else connect_parent(list_file, storage_options)
     if target and target[0].exists(target[1]):
         raise UsageError(f"{target[0].locate(target[1])} exists; give --list a new file")
     with closing(Spool(None)) as spool:
-        spool.fill(sources, quiet)
+        spool.fill(sources, Codes(minds_numbers=False), quiet)
         report = CheckReport(len(spool))
         found = np.concatenate(list(_findings(spool, report, quiet)))
         is_repeat = found["fault"] == Fault.REPEATED
@@ -132,7 +139,11 @@ def stat(paths: Iterable[Location], *, root: Location = ".", storage_options: Op
         raise UsageError("stat takes a list of paths")
     names = [os.fspath(path) for path in paths]
     starts = range(0, len(names), _BATCH)
-    survey = Survey(connect_root(root, storage_options), lambda: (names[at : at + _BATCH] for at in starts), len(names))
+    survey = Survey(
+        Root(connect_images(root, storage_options), storage_options),
+        lambda: (names[at : at + _BATCH] for at in starts),
+        len(names),
+    )
     sizes = [size for found, _ in survey.results() for size in found.tolist()]
     # A bucket that forbids listing says "forbidden" of a missing key, which is believed if other files are there.
     if -Fault.FORBIDDEN in sizes and not survey.witnesses:

@@ -4,25 +4,26 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardkit.options import Location
 from shardkit.storage.address import Address
-from shardkit.storage.base import PRIVATE, TEMPORARY, Store
+from shardkit.storage.base import PRIVATE, TEMPORARY, Files, Store
 from shardkit.storage.local import LocalStore
 from shardkit.storage.root import Root, store_at
 
 __all__ = [
     "PRIVATE",
     "TEMPORARY",
+    "Files",
     "LocalStore",
     "Location",
     "Options",
     "Root",
     "Store",
     "connect",
+    "connect_images",
     "connect_parent",
-    "connect_root",
 ]
 
-Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 
@@ -36,7 +37,7 @@ def connect_parent(file: Location, options: Options = None) -> tuple[Store, str]
     return store_at(folder, options), name
 
 
-def connect_root(folder: Location, options: Options = None) -> Root:
+def connect_images(folder: Location, options: Options = None) -> Store:
     """As `connect`, for images. A zip or tar file stands for the folder that it holds."""
     address = Address.parse(folder)
     kind = address.path.rpartition(".")[2].lower()
@@ -46,4 +47,4 @@ def connect_root(folder: Location, options: Options = None) -> Root:
         and not (address.protocol == "file" and os.path.isdir(address.path))
     ):
         address = Address(kind, f"{kind}://", "", inner=address)
-    return Root(store_at(address, options), options)
+    return store_at(address, options)

@@ -3,7 +3,9 @@
 import logging
 import mmap
 import os
+import posixpath
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect
@@ -12,7 +14,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import IO, Any, TypeVar
 
 from shardkit.errors import Fault, StorageError, UsageError
-from shardkit.text import printable, redact, redact_within
+from shardkit.text import IMAGE_EXTENSION, printable, redact, redact_within
 
 MAX_FILE_BYTES = 256_000_000
 PRIVATE = "__shardkit__"
@@ -29,6 +31,7 @@ Attempt = Generator[tuple[int, T | Fault | Exception], None, None]
 _DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
 _FAILURES_IN_A_ROW = 32
 _WARN_SECONDS = 5
+_PLAINLY_A_FILE = re.compile(rf"(?:{IMAGE_EXTENSION}|\.txt)$")
 
 logger = logging.getLogger("shardkit")
 
@@ -36,7 +39,7 @@ logger = logging.getLogger("shardkit")
 class Patience:
     """Back-off with jitter, which ends in a `StorageError` once failures have lasted too long."""
 
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: "Files") -> None:
         self._store = store
         self._has_warned = False
         self.reset()
@@ -61,8 +64,8 @@ class Patience:
         self._pause = min(self._pause * 2, 5)
 
 
-class Store(ABC):
-    """A folder anywhere. Names are literal paths below it, never patterns. Instances can be pickled."""
+class Files(ABC):
+    """Files that can be read by name. Names are literal, never patterns. Instances can be pickled."""
 
     is_local = False
     is_shareable = True  # other processes see the same files
@@ -104,21 +107,6 @@ class Store(ABC):
         """As `read`, with sizes in place of contents."""
         return self._settle(self._stat, names, witnesses)
 
-    def ranges(self, ranges: Sequence[Range]) -> list[bytes | Fault]:
-        """Read (name, start, stop) ranges, in order. A range is short where its file ends early."""
-        found = dict(self._settle(self._ranges, ranges, ()))
-        return [found[position] for position in range(len(ranges))]
-
-    def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
-        """As `ranges`, by column."""
-        return self.ranges(
-            [(name, start, start + size) for name, start, size in zip(names, starts, sizes, strict=True)]
-        )
-
-    def mapped(self, name: str) -> mmap.mmap | None:
-        """Map a file into memory, if it is on this machine's own disk. Reading it after it is cut ends the process."""
-        return None
-
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
         [(_, data)] = self.read([name])
@@ -134,21 +122,9 @@ class Store(ABC):
             raise StorageError(f"cannot read {self.locate(name)}: {size.detail}")
         return not isinstance(size, Fault)
 
-    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        with self.create(name, durable=durable) as file:
-            file.write(data)
-
     def pages(self, requests: Sequence[tuple[str, str]]) -> Sequence[Page | None]:
         """List a page for each (folder, token); the first token is empty. None where the store cannot or may not."""
         return [None] * len(requests)
-
-    @contextmanager
-    def create_loose(self, name: str) -> Iterator[IO[bytes]]:
-        """As `create`, in a folder that is no dataset and should be left with no private folder."""
-        with self.create(name) as file:
-            yield file
-        for folder in TEMPORARY, PRIVATE:
-            self.prune(folder)
 
     def _settle(
         self, attempt: Callable[[Sequence[Any]], Attempt[T]], items: Sequence[Any], witnesses: Sequence[str]
@@ -218,6 +194,41 @@ class Store(ABC):
     @abstractmethod
     def _stat(self, names: Sequence[str]) -> Attempt[int]: ...
 
+
+class Store(Files):
+    """A folder anywhere."""
+
+    def ranges(self, ranges: Sequence[Range]) -> list[bytes | Fault]:
+        """Read (name, start, stop) ranges, in order. A range is short where its file ends early."""
+        found = dict(self._settle(self._ranges, ranges, ()))
+        return [found[position] for position in range(len(ranges))]
+
+    def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
+        """As `ranges`, by column."""
+        return self.ranges(
+            [(name, start, start + size) for name, start, size in zip(names, starts, sizes, strict=True)]
+        )
+
+    def mapped(self, name: str) -> mmap.mmap | None:
+        """Map a file into memory, if it is on this machine's own disk. Reading it after it is cut ends the process."""
+        return None
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        with self.create(name, durable=durable) as file:
+            file.write(data)
+
+    @contextmanager
+    def create_loose(self, name: str) -> Iterator[IO[bytes]]:
+        """As `create`, in a folder that is no dataset and should be left with no private folder."""
+        with self.create(name) as file:
+            yield file
+        for folder in TEMPORARY, PRIVATE:
+            self.prune(folder)
+
+    @abstractmethod
+    def sub(self, folder: str) -> "Store":
+        """Return a folder below this one, or with `..` above it."""
+
     @abstractmethod
     def _ranges(self, ranges: Sequence[Range]) -> Attempt[bytes]: ...
 
@@ -235,6 +246,14 @@ class Store(ABC):
     @abstractmethod
     def list(self, folder: str = "") -> list[str]:
         """Return the names directly in a folder; none if it does not exist."""
+
+    def scan(self, folder: str = "") -> Iterator[str]:
+        """Yield the names directly in a folder, in any order, those of folders with a slash at the end."""
+        names = self.list(folder)
+        doubtful = [name for name in names if not _PLAINLY_A_FILE.search(name)]
+        sizes = self.stat([posixpath.join(folder, name) for name in doubtful])
+        folders = {doubtful[at] for at, size in sizes if isinstance(size, Fault)}
+        return (name + "/" * (name in folders) for name in names)
 
     @abstractmethod
     def remove(self, names: Sequence[str]) -> None:

@@ -69,6 +69,9 @@ class LocalStore(Store):
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
 
+    def sub(self, folder: str) -> "LocalStore":
+        return LocalStore(self.path(folder))
+
     def _paths(self, names: Sequence[str]) -> list[str]:
         prefix = self.url + "/"
         return [name if name[:1] == "/" else prefix + name for name in names]
@@ -147,10 +150,14 @@ class LocalStore(Store):
                 _sync_folder(target.parent)
 
     def list(self, folder: str = "") -> list[str]:
+        return [name.rstrip("/") for name in self.scan(folder)]
+
+    def scan(self, folder: str = "") -> Iterator[str]:
         try:
-            return os.listdir(self.path(folder))
+            with os.scandir(self.path(folder)) as entries:
+                yield from (entry.name + "/" if entry.is_dir() else entry.name for entry in entries)
         except FileNotFoundError:
-            return []
+            return
         except OSError as error:
             raise StorageError(f"cannot list the folder {self.path(folder).rstrip('/')}: {error.strerror}") from None
 

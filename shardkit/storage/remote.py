@@ -1,7 +1,9 @@
 """A folder behind a URL."""
 
+import copy
 import errno
 import os
+import posixpath
 import tempfile
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -58,6 +60,12 @@ class RemoteStore(Store):
 
     def _locate(self, name: str) -> str:
         return redact(replace(self.address, path=f"{self.address.path}/{name}").url)
+
+    def sub(self, folder: str) -> "RemoteStore":
+        other = copy.copy(self)  # which shares this one's connections
+        other.address = replace(self.address, path=posixpath.normpath(f"{self.address.path}/{folder}"))
+        other.url = other.address.url
+        return other
 
     def explain(self, error: BaseException) -> str:
         text = super().explain(error).removeprefix("Fatal: ")

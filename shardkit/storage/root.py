@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkit.errors import Fault
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
-from shardkit.storage.base import Store, T
+from shardkit.storage.base import Files, Store, T
 from shardkit.storage.local import LocalStore
 from shardkit.storage.remote import RemoteStore
 
@@ -20,7 +20,7 @@ def store_at(address: Address, options: Mapping[str, Any] | None) -> Store:
 
 @dataclass(frozen=True)
 class Root:
-    store: Store
+    store: Files
     options: Mapping[str, Any] | None = None
 
     def __repr__(self) -> str:
@@ -42,7 +42,7 @@ class Root:
         host, _, path = name[found.end() :].partition("/")
         return found[0] + host, path
 
-    def store_of(self, origin: str) -> Store | None:
+    def store_of(self, origin: str) -> Files | None:
         if origin in (_HOME, _NOWHERE):
             return self.store if origin == _HOME else None
         store = store_at(Address.parse(origin), None if origin == _WEB else self.options)
@@ -51,7 +51,7 @@ class Root:
 
     def _routed(
         self,
-        call: Callable[[Store, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
+        call: Callable[[Files, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
         names: Sequence[str],
         witnesses: Sequence[str],
     ) -> Iterator[tuple[int, T | Fault]]:
@@ -70,9 +70,9 @@ class Root:
     def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
         if "://" not in "".join([*names, *witnesses]):
             return self.store.read(names, witnesses)
-        return self._routed(Store.read, names, witnesses)
+        return self._routed(Files.read, names, witnesses)
 
     def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
         if "://" not in "".join([*names, *witnesses]):
             return self.store.stat(names, witnesses)
-        return self._routed(Store.stat, names, witnesses)
+        return self._routed(Files.stat, names, witnesses)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from shardkit.arrays import Array, pick
+from shardkit.arrays import Array, hashes, pick
 from shardkit.errors import Fault
 from shardkit.storage.root import Root
 
@@ -26,10 +26,6 @@ def normalised(names: list[str]) -> list[str]:
     return [name if "://" in name else posixpath.normpath(name) for name in names]
 
 
-def _hashes(names: Iterable[str]) -> Array:
-    return np.fromiter(map(hash, names), np.int64)
-
-
 def _folder(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
@@ -44,26 +40,26 @@ class Survey:
         self._root, self._batches = root, batches
         self._folders: Counter[str] = Counter()
         self._spread: list[str] = []
-        hashes, at = np.empty(count, np.int64), 0
+        every, at = np.empty(count, np.int64), 0
         for names in map(normalised, batches()):
-            hashes[at : at + len(names)] = _hashes(names)
+            every[at : at + len(names)] = hashes(names)
             step = count // _WITNESSES + 1
             self._spread += names[-at % step :: step]
             at += len(names)
             if len(self._folders) < _MAX_FOLDERS and (not root.store.is_local or "://" in "".join(names)):
                 self._folders.update(map(_folder, names))
-        hashes = hashes[:at]
-        hashes.sort()
-        self._hashes = hashes[np.r_[True, hashes[1:] != hashes[:-1]][:at]]
-        del hashes
+        every = every[:at]
+        every.sort()
+        self._hashes = every[np.r_[True, every[1:] != every[:-1]][:at]]
+        del every
         self._sizes = np.full(len(self._hashes), _UNKNOWN)
         self._seen = np.zeros(len(self._hashes), bool)
         self.witnesses: list[str] = []
 
     def _note(self, names: list[str], sizes: list[int]) -> None:
-        hashes = _hashes(names)
-        at = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        wanted = self._hashes[at] == hashes
+        own = hashes(names)
+        at = self._hashes.searchsorted(own).clip(max=len(self._hashes) - 1)
+        wanted = self._hashes[at] == own
         self._sizes[at[wanted]] = np.array(sizes, np.int64)[wanted]
 
     def _list(self) -> set[str]:
@@ -106,7 +102,7 @@ class Survey:
         )
         complete = self._list()
         for names in map(normalised, self._batches()):
-            at = self._hashes.searchsorted(_hashes(names))
+            at = self._hashes.searchsorted(hashes(names))
             is_repeat = np.ones(len(names), bool)
             is_repeat[np.unique(at, return_index=True)[1]] = False
             is_repeat |= self._seen[at]

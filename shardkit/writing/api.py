@@ -1,28 +1,22 @@
 """`shardkit.write`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from typing import Any, Unpack
 
-from shardkit.images import Recipe
-from shardkit.manifest import manifests_at
-from shardkit.options import (
-    LABELS,
-    STORES,
-    Layout,
-    ShardSize,
-    check_encoding,
-    check_split,
-    one_of,
-    parse_size,
-    tolerated_rejects,
-    whole,
-)
+from shardkit.errors import UsageError
+from shardkit.images.mask_rule import MaskRule
+from shardkit.manifest import Codes, Manifest, described
+from shardkit.manifest.codes import Charset
+from shardkit.options import ParsingKeywords, check_encoding, check_split, one_of, tolerated_rejects, whole
 from shardkit.storage import Location, Options, connect, lease
+from shardkit.writing import settings as choosing
+from shardkit.writing import vocabulary
 from shardkit.writing.job import scratch_folder
-from shardkit.writing.output import refuse_occupied
+from shardkit.writing.output import Output, refuse_occupied
 from shardkit.writing.report import Report
-from shardkit.writing.run import Settings, Writer
+from shardkit.writing.run import Writer
 from shardkit.writing.spool import Spool
 from shardkit.writing.workers import Pool
 
@@ -31,51 +25,66 @@ def write(
     manifests: Location | Sequence[Location],
     out: Location,
     *,
-    format: str = "tfrecord",
-    shard_size: int | str = "128MB",
-    root: Location | None = None,
-    split: str = "train",
-    labels: str | None = None,
-    encoding: str = "utf-8",
-    shuffle: bool = True,
-    seed: int = 0,
+    format: str | None = None,
+    shard_size: int | str | None = None,
+    split: str | None = None,
+    holdout: str | Sequence[str] | dict[str, Any] | None = None,
+    shuffle: bool | None = None,
+    seed: int | None = None,
     resize: int | str | tuple[int, int | None] | None = None,
     channels: int | None = None,
-    store: str = "original",
+    store: str | None = None,
+    charset: Location | None = None,
+    charset_encoding: str = "utf-8",
+    first_id: int | None = None,
+    extend_charset: bool = False,
+    mask_threshold: int | None = None,
+    mask_map: str | Mapping[Any, int] | None = None,
+    relabel: Location | None = None,
     max_bad: int | str | None = None,
     overwrite: bool = False,
+    append: bool = False,
     workers: int | None = None,
     cluster: str | None = None,
     storage_options: Options = None,
     quiet: bool = False,
+    **parsing: Unpack[ParsingKeywords],
 ) -> Report:
-    """Check every image that the manifests list, and write them as the shards of one split of `out`.
+    """Check every image that the manifests list, and write them as shards of `out`. See docs/writing.md.
 
     The same inputs give the same bytes, whatever the workers. After any interruption, the same
     call resumes. Every failure that the caller can mend is a `ShardkitError`.
     """
     started = time.perf_counter()
-    check_split(split)
-    one_of("--labels", labels, (None, *LABELS))
-    one_of("--channels", channels, (None, 1, 3))
-    one_of("--store", store, STORES)
+    chosen = {"format": format, "shard_size": shard_size, "shuffle": shuffle, "seed": seed, "holdout": holdout}
+    given: dict[str, Any] = {**chosen, "size": resize, "channels": channels, "store": store}
+    given = {name: value for name, value in given.items() if value is not None}
+    inputs = described(manifests, parsing)
+    mask_rule = MaskRule.parse(mask_threshold, mask_map)
+    choosing.shape(given, mask_rule)
+    check_split("train" if split is None else split)
     tolerated_rejects(max_bad, 0)
-    settings = Settings(
-        split=split,
-        layout=Layout(format, ShardSize.parse(shard_size), shuffle, seed),
-        recipe=Recipe(parse_size(resize, "--resize"), channels, store),
-        labels=labels or "text",
-        encoding=check_encoding(encoding),
-        overwrite=overwrite,
-        max_bad=max_bad,
-        quiet=quiet,
-    )
-    sources = manifests_at(manifests, root=root, encoding=settings.encoding, labels=labels, options=storage_options)
+    one_of("--first-id", first_id, (None, 0, 1))
+    check_encoding(charset_encoding, "--charset-encoding")
+    workers = None if workers is None else whole("--workers", workers, 1)
+    if overwrite and append:
+        raise UsageError("give --overwrite or --append, not both")
+    characters = None if charset is None else Charset.load(charset, charset_encoding, first_id, storage_options)
     folder = connect(out, storage_options)
-    stores = [folder, *(source.root.store for source in sources)]
-    pool = Pool(None if workers is None else whole("--workers", workers, 1), cluster, stores)
     if not overwrite:
         refuse_occupied(folder)
-    with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool, pool:
-        spool.fill(sources, quiet, when_large=pool.start)
-        return Writer(held, spool, settings, pool, started).write()
+    with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
+        output = Output(held)
+        sources = [Manifest(location, own, storage_options, split) for location, own in inputs]
+        given = choosing.inherited(given, sources, output.index if append else None, split or "train")
+        shares, layout, recipe = choosing.shape(given, mask_rule)
+        splits = choosing.splits_of(sources, split, shares)
+        settings = choosing.Settings(splits, shares, layout, recipe, overwrite, append, max_bad, quiet)
+        start = vocabulary.starting_from(output.kept(settings), sources, characters)
+        allowed = "".join(start.alphabet) if start and start.is_closed and not extend_charset else None
+        codes = Codes(characters, allowed, charset_encoding, first_id)
+        if relabel is not None:
+            sources[0].relabel(relabel, codes, len(sources))
+        with Pool(workers, cluster, [folder, *(source.root.store for source in sources)]) as pool:
+            spool.fill(sources, codes, quiet, when_large=pool.start)
+            return Writer(output, spool, settings, pool, started).write(start)

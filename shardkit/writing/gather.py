@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain, islice
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -15,7 +16,7 @@ from shardkit.sidecar import Columns, SidecarBuilder
 from shardkit.storage.base import Range
 from shardkit.writing.cutting import ORDER, Assignment, Stretch, part_name
 from shardkit.writing.job import Job, scratch_folder, shard_name
-from shardkit.writing.parts import FACTS, Checksummed
+from shardkit.writing.parts import Checksummed, facts_type
 
 REJECT = np.dtype([("row", "<u4"), ("fault", "u1")])
 _WINDOW_BYTES = {True: 8_000_000, False: 48_000_000}  # on a disk; in a bucket, where each range is a request
@@ -74,18 +75,18 @@ def _copy(job: Job, round: int, order: Array, shard: Checksummed) -> Columns:
     data, starts = _load(job, round, order)
     stops = starts + order["record"]
     offsets = shard.size + bounds(order["record"])[:-1]
-    at_every_byte = np.ndarray(len(data) - FACTS.itemsize + 1, f"V{FACTS.itemsize}", data, strides=1)
-    facts = at_every_byte[stops].view(FACTS)
+    kind = facts_type(job)
+    at_every_byte = np.ndarray(len(data) - kind.itemsize + 1, f"V{kind.itemsize}", data, strides=1)
+    facts = at_every_byte[stops].view(kind)
     for piece in cache_sized(len(order), len(data)):
         records = spans(data, starts[piece], stops[piece])
         if list(map(crc32c, records)) != facts["crc32c"][piece].tolist():
             raise _spoiled(job)
         shard.write(b"".join(records))
-    path_starts = stops + FACTS.itemsize
+    path_starts = stops + kind.itemsize
     label_starts, label_stops = path_starts + facts["path_length"], starts + order["entry"]
     return {name: table[name] for table in (facts, facts["shape"]) for name in table.dtype.names or ()} | {
         "offset": offsets,
-        "row": order["row"].astype(np.int64) + job.first_row,
         "length": order["record"],
         "label_length": label_stops - label_starts,
         "paths": np.frombuffer(take_spans(data, path_starts, label_starts), np.uint8),
@@ -108,7 +109,7 @@ def _windows(job: Job, stretches: list[Stretch], rejects: list[Array]) -> Iterat
 
 
 def _write_shard(job: Job, name: str, windows: Iterator[tuple[int, Array]]) -> Shard:
-    columns, count = SidecarBuilder(scratch_folder(job.out)), 0
+    columns, count = SidecarBuilder(scratch_folder(job.out), job.labels == "mask"), 0
     with job.out.create(job.place(name)) as file:
         shard = Checksummed(file)
         for round, order in windows:
@@ -126,10 +127,11 @@ def _write_shard(job: Job, name: str, windows: Iterator[tuple[int, Array]]) -> S
 
 def gather(job: Job, assignment: Assignment) -> Finished:
     rejects = [np.empty(0, REJECT)]
-    shards = [
-        _write_shard(job, shard_name(job.split, number, job.layout.format), _windows(job, stretches, rejects))
-        for number, stretches in enumerate(assignment.shards, assignment.first_shard)
-    ]
+    shards = []
+    for number, stretches in enumerate(assignment.shards, job.first_shard + assignment.first_shard):
+        windows = _windows(job, stretches, rejects)
+        for first in islice(windows, 1):  # there is none if all of a split's rows are bad
+            shards.append(_write_shard(job, shard_name(job.split, number, job.layout.format), chain([first], windows)))
     finished = Finished(assignment.first_shard, shards, assignment.end, np.concatenate(rejects))
     job.out.put(job.work(Finished.file_name(finished.first_shard)), finished.to_bytes())
     return finished

@@ -45,6 +45,7 @@ class Job:
     recipe: Recipe
     image_extension: str
     first_row: int
+    first_shard: int  # the split has this many already
     labels: str
     classes: dict[str, int] | None
     staged: bool  # shards wait in the work folder for a swap

@@ -17,21 +17,25 @@ from shardkit.arrays import Array, bounds, cache_sized, lengths, pick
 from shardkit.errors import Fault
 from shardkit.formats import FORMATS
 from shardkit.formats.common import Memo, Samples, joined
-from shardkit.images.common import Shape, Stored
+from shardkit.images.common import Shape
 from shardkit.storage import Store
 from shardkit.text import redact
 from shardkit.writing.job import Job, order_keys
-from shardkit.writing.source import Source
+from shardkit.writing.source import Outcomes, Sample, Source
 from shardkit.writing.spool import Selection
 
 # A receipt has one of these per row, in key order. A reject has a fault and no entry.
 RECEIPT = np.dtype([("offset", "<u8"), ("row", "<u4"), ("record", "<u4"), ("entry", "<u4"), ("fault", "u1")])
 _SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
-_NUMBERS = [(name, "<u4") for name in ("crc32c", "image_offset", "image_length", "path_length")]
-FACTS = np.dtype([*_NUMBERS, ("shape", _SHAPE)])
+_FACTS = [("row", "<u8"), *((name, "<u4") for name in ("crc32c", "image_offset", "image_length", "path_length"))]
+_MASK_FACTS = [("mask_offset", "<u4"), ("mask_length", "<u4"), ("mask_values", "u1", 32)]
 _BATCH_BYTES = 600_000
 _RUN_BYTES = 32_000_000
 _CHECK_BYTES = 16_000_000
+
+
+def facts_type(job: Job) -> np.dtype[np.void]:
+    return np.dtype([*_FACTS, ("shape", _SHAPE), *_MASK_FACTS * (job.labels == "mask")])
 
 
 class Checksummed:
@@ -47,7 +51,7 @@ class Checksummed:
         self.crc32c = google_crc32c.extend(self.crc32c, data)
 
 
-def _batches(images: Iterator[tuple[int, Stored | Fault]], faults: dict[int, Fault]) -> Iterator[dict[int, Stored]]:
+def _batches(images: Outcomes, faults: dict[int, Fault]) -> Iterator[dict[int, Sample]]:
     """Group good images while they are still in the CPU's cache. Bad ones go into `faults`."""
     batch, held = {}, 0
     for at, image in images:
@@ -75,17 +79,23 @@ def _packed_shape(shape: Shape) -> bytes:
 
 
 def _entries(
-    job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Stored]
+    job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Sample]
 ) -> tuple[list[bytes], Array]:
     """Return the entries of some samples, and the sizes of the records in them."""
     files, shapes = list(map(itemgetter(0), images)), list(map(itemgetter(1), images))
-    samples = Samples(rows + job.first_row, paths, labels, _class_ids(job, labels), files, shapes)
-    records, starts = FORMATS[job.layout.format].frame(samples, job.image_extension)
-    facts = np.empty(len(records), FACTS)
+    masks = [image[2] for image in images if len(image) == 3] if job.labels == "mask" else []
+    mask_files = [mask.file for mask in masks] or None
+    samples = Samples(rows + job.first_row, paths, labels, _class_ids(job, labels), files, shapes, mask_files)
+    records, starts, mask_starts = FORMATS[job.layout.format].frame(samples, job.image_extension)
+    facts = np.empty(len(records), facts_type(job))
+    facts["row"] = samples.rows
+    if mask_files:
+        facts["mask_offset"], facts["mask_length"] = mask_starts, lengths(mask_files)
+        facts["mask_values"] = np.frombuffer(b"".join(mask.values for mask in masks), np.uint8).reshape(-1, 32)
     facts["crc32c"] = np.fromiter(map(google_crc32c.value, records), np.uint32)
     facts["image_offset"], facts["image_length"], facts["path_length"] = starts, lengths(files), lengths(paths)
     facts["shape"] = np.frombuffer(b"".join(_packed_shape.of(shapes)), _SHAPE)
-    return list(joined(records, facts.view(f"V{FACTS.itemsize}").tolist(), paths, labels)), lengths(records)
+    return list(joined(records, facts.view(f"V{facts.itemsize}").tolist(), paths, labels)), lengths(records)
 
 
 def _write_run(part: Checksummed, entries: dict[int, bytes], keys: Array, receipt: Array) -> None:
@@ -97,23 +107,26 @@ def _write_run(part: Checksummed, entries: dict[int, bytes], keys: Array, receip
         part.write(b"".join(map(entries.pop, positions[piece].tolist())))
 
 
+def _redacted(paths: list[bytes]) -> list[bytes]:
+    return [redact(path.decode()).encode() for path in paths]
+
+
 def _make(job: Job, source: Source, selection: Selection, name: str) -> Array:
     receipt = np.zeros(len(selection.rows), RECEIPT)
     receipt["row"], receipt["fault"] = selection.rows, selection.faults
     keys, fit = order_keys(selection.rows, job.layout), np.flatnonzero(selection.faults == 0)
-    paths, labels = selection.columns()
-    if len(fit) < len(paths):
-        paths, labels = pick(paths, fit), pick(labels, fit)
-    shown = [redact(path.decode()).encode() for path in paths] if b"://" in selection.text else paths
+    shown, labels, _ = fields = selection.fields(fit)
+    if b"://" in selection.text:
+        shown, labels = _redacted(shown), _redacted(labels) if job.labels == "mask" else labels
     faults: dict[int, Fault] = {}
     entries: dict[int, bytes] = {}
     # Parts are not synced: most never reach the disk, and one that a power cut spoils fails its CRC.
     with job.out.create(name, durable=False) as file:
         part = Checksummed(file)
-        for batch in _batches(source.images(paths, job.recipe), faults):
+        for batch in _batches(source.samples(fields, job.recipe), faults):
             at = fit[list(batch)]
             made, receipt["record"][at] = _entries(
-                job, selection.rows[at], pick(shown, batch), pick(labels, batch), batch.values()
+                job, selection.numbers[at], pick(shown, batch), pick(labels, batch), batch.values()
             )
             receipt["entry"][at] = lengths(made)
             entries.update(zip(at.tolist(), made, strict=True))
@@ -144,9 +157,8 @@ def _recover(out: Store, name: str, rows: int) -> Array | None:
 
 def any_is_good(job: Job, source: Source, selection: Selection, among: Array) -> bool:
     """Say whether some rejected rows have been mended since. `among` holds row numbers."""
-    paths, _ = selection.columns()
     again = np.flatnonzero(np.isin(selection.rows, among) & (selection.faults == 0))
-    return any(not isinstance(image, Fault) for _, image in source.images([paths[at] for at in again], job.recipe))
+    return any(not isinstance(image, Fault) for _, image in source.samples(selection.fields(again), job.recipe))
 
 
 def encode(job: Job, source: Source, selection: Selection, name: str, exists: bool) -> Array:

@@ -38,10 +38,14 @@ def listed(spool: Spool, rejects: Array, first_row: int = 0) -> Iterator[Reject]
     for start in range(0, len(rejects), _BLOCK):
         for selection in spool.select(rejects["row"][start : start + _BLOCK].astype(np.int64)):
             name = spool.manifests[selection.source].name
-            columns = selection.rows.tolist(), selection.lines.tolist(), selection.columns()[0], faults
+            columns = selection.numbers.tolist(), selection.lines.tolist(), selection.texts()[0], faults
             for row, line, path, fault in zip(*columns, strict=False):
-                shown = (redact_line if fault is Fault.BAD_ROW else redact)(path.decode())
+                shown = (redact_line if fault is Fault.BAD_ROW else redact)(path)
                 yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
+
+
+def file_name(split: str, earlier_runs: int) -> str:
+    return f"rejects-{split}{f'.{earlier_runs + 1}' if earlier_runs else ''}.jsonl"
 
 
 def write_list(file: IO[bytes], rejects: Iterator[Reject]) -> None:
@@ -55,12 +59,12 @@ def by_reason(rejects: Array) -> dict[str, int]:
 def advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
     if alike[0].reason not in (Fault.MISSING.reason, Fault.FORBIDDEN.reason):
         return ""
-    root = next(manifest.root for manifest in spool.manifests if manifest.name == alike[0].manifest)
+    manifest = next(manifest for manifest in spool.manifests if manifest.name == alike[0].manifest)
     if alike[0].reason == Fault.FORBIDDEN.reason:
-        return f"Check your permissions or credentials for {root}, and that --root is right. "
+        return f"Check your permissions or credentials for {manifest.root}, and that --root is right. "
     folder = posixpath.dirname(os.path.commonprefix([reject.path.replace("\\", "/") for reject in alike]))
     shared = f"They are all under {excerpt(folder)}. " if folder.strip("./") and not nothing_good else ""
-    return f"{shared}Paths start from {root}; if that is wrong, give --root. "
+    return shared + manifest.advice([reject.path for reject in alike if reject.manifest == manifest.name])
 
 
 def too_many(spool: Spool, rejects: Array, tolerated: int | None) -> TooManyRejects:

@@ -1,9 +1,13 @@
 """What a run did."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
+from shardkit.index import Run, Shard
+from shardkit.storage import PRIVATE, Store
 from shardkit.text import counted, human_size
 from shardkit.writing.rejects import Reject
+from shardkit.writing.shares import Overlap
 
 
 @dataclass(frozen=True)
@@ -11,7 +15,7 @@ class Report:
     """`rows == written + rejected + filtered`."""
 
     out: str
-    split: str
+    splits: dict[str, int]  # the samples written to each
     rows: int
     written: int
     rejected: int
@@ -19,25 +23,73 @@ class Report:
     shards: int
     bytes: int
     reasons: dict[str, int]
-    rejects_file: str | None
+    rejects_files: list[str]
     first_rejects: list[Reject]
+    mask_values: list[int]
     resumed: bool  # work of an earlier attempt was kept
-    unchanged: bool  # the same run had finished before
     seconds: float
+    unchanged: bool = False  # the dataset had all of this run already
+    skipped: int = 0  # those of the filtered rows that an append found stored
+    overlaps: list[Overlap] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        out: Store,
+        runs: list[Run],
+        shards: dict[str, list[Shard]],
+        first: list[Reject],
+        resumed: bool,
+        seconds: float,
+    ) -> "Report":
+        reasons = sum((Counter(run.rejects) for run in runs), Counter[str]())
+        return cls(
+            out=str(out),
+            splits={run.split: run.written for run in runs},
+            rows=sum(run.rows for run in runs),
+            written=sum(run.written for run in runs),
+            rejected=reasons.total(),
+            filtered=sum(run.filtered for run in runs),
+            shards=sum(map(len, shards.values())),
+            bytes=sum(shard.size for own in shards.values() for shard in own),
+            reasons=dict(reasons),
+            rejects_files=[out.locate(f"{PRIVATE}/{run.rejects_file}") for run in runs if run.rejects_file],
+            first_rejects=first,
+            mask_values=sorted({value for run in runs for value in run.mask_values or ()}),
+            resumed=resumed,
+            seconds=round(seconds, 3) or 0.001,
+        )
+
+    def _headline(self) -> str:
+        what = f"{counted(self.written, 'sample')} in {counted(self.shards, 'shard')} ({human_size(self.bytes)})"
+        where = ", ".join(f"{count:,} in '{name}'" for name, count in self.splits.items())
+        where = where if len(self.splits) > 1 else f"split '{next(iter(self.splits))}'"
+        if self.unchanged and not self.written:
+            return f"Nothing was added to {self.out}."
+        if self.unchanged:
+            return (
+                f"{self.out} already holds this run: {what}, {where}.\n"
+                "Nothing was changed; --overwrite would read the images again."
+            )
+        pace = "resumed" if self.resumed else f"{(self.rows - self.filtered) / self.seconds:,.0f} rows/s"
+        return f"Wrote {what} to {self.out}, {where}, in {self.seconds:.1f} s ({pace})."
 
     def __str__(self) -> str:
-        what = f"{counted(self.written, 'sample')} in {counted(self.shards, 'shard')} ({human_size(self.bytes)})"
-        if self.unchanged:
-            lines = [
-                f"{self.out} already holds this run as split '{self.split}': {what}.",
-                "Nothing was changed; --overwrite would read the images again.",
-            ]
-        else:
-            pace = "resumed" if self.resumed else f"{self.rows / self.seconds:,.0f} rows/s"
-            lines = [f"Wrote {what} to {self.out}, split '{self.split}', in {self.seconds:.1f} s ({pace})."]
+        lines = [self._headline()]
+        if self.skipped:
+            lines.append(f"Skipped {counted(self.skipped, 'row')} that it had already.")
+        if self.filtered > self.skipped:
+            lines.append(f"Left out {counted(self.filtered - self.skipped, 'row')} on request.")
+        if self.mask_values:
+            hint = " --mask-threshold 128 would make them 0 and 1." * (self.mask_values == [0, 255])
+            lines.append(f"The masks have the values {', '.join(map(str, self.mask_values))}.{hint}")
+        lines += [
+            f"Split '{one.split}' also has the images of {counted(one.rows, 'row')}, such as {one.example}"
+            for one in self.overlaps
+        ]
         if self.rejected:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
             lines.append(f"Rejected {self.rejected:,} of {counted(self.rows, 'row')}: {reasons}.")
             lines += [f"  {reject}" for reject in self.first_rejects]
-            lines.append(f"The whole list is in {self.rejects_file}")
+            lines.append(f"The whole list is in {' and '.join(self.rejects_files)}")
         return "\n".join(lines)

@@ -1,19 +1,22 @@
 """Drive the rounds: encode one while the one before is gathered."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from shardkit.arrays import Array
+from shardkit.writing.attempt import Attempt
 from shardkit.writing.cutting import Assignment, Cutter, part_name
 from shardkit.writing.gather import REJECT, Finished, gather
-from shardkit.writing.job import KEY_END, Job, count_below, order_keys
+from shardkit.writing.job import KEY_END, count_below, order_keys
 from shardkit.writing.parts import encode
-from shardkit.writing.plan import Plan
 from shardkit.writing.rejects import too_many
+from shardkit.writing.shares import Share
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Spool
 from shardkit.writing.workers import Pool, Task
@@ -31,22 +34,36 @@ def _interleaved(gathers: list[Task], encodes: Iterator[Task]) -> Iterator[Task]
     yield from encodes
 
 
+class Tally:
+    """Shows progress over all splits of a run, and stops it when rejects pass the limit."""
+
+    def __init__(self, spool: Spool, tolerated: int, rejects: Array, bar: "tqdm[Any]") -> None:
+        self._spool, self._tolerated, self._bar = spool, tolerated, bar
+        self._rejects, self._rejected = list[Array](), 0
+        self.add(0, rejects)
+
+    def add(self, rows: int, rejects: Array) -> None:
+        if len(rejects):
+            self._rejects.append(rejects)
+            self._rejected += len(rejects)
+            self._bar.set_postfix_str(f"{self._rejected:,} rejected", refresh=False)
+        self._bar.update(rows)
+        if self._rejected > self._tolerated:
+            raise too_many(self._spool, np.concatenate(self._rejects), self._tolerated)
+
+
 @dataclass
 class Rounds:
     pool: Pool
-    job: Job
-    plan: Plan
+    attempt: Attempt
+    share: Share
     spool: Spool
     sources: list[Source]
-    chain: list[Finished]  # grows until it covers the run
-    old_parts: set[str]
-    tolerated: int
-    advance: Callable[[int, int], None]  # is told the rows just done, and the rejects so far
+    tally: Tally
 
     def __post_init__(self) -> None:
+        self.job, self.plan, self.chain = self.attempt.job, self.attempt.plan, self.attempt.chain
         self._start = self._cursor
-        self._rejects = [rejects_of(self.chain)]
-        self._rejected = len(self._rejects[0])
         self._early: dict[int, Finished] = {}  # finished before their turn, by first shard
         self._swept = 0  # rounds whose files are removed
 
@@ -60,24 +77,16 @@ class Rounds:
         return self.chain[-1].first_shard + len(self.chain[-1].shards) if self.chain else 0
 
     def _encodes(self, round: int) -> Iterator[Task]:
-        tasks = self.plan.tasks(round, len(self.spool), self.job.layout)
+        tasks = self.plan.tasks(round, self.share.is_chosen, self.job.layout)
         for number, selection in enumerate(selection for rows in tasks for selection in self.spool.select(rows)):
             name = part_name(round, number)
             source = self.sources[selection.source]
-            yield number, encode, (self.job, source, selection, self.job.work(name), name in self.old_parts)
+            yield number, encode, (self.job, source, selection, self.job.work(name), name in self.attempt.parts)
 
     def _tally(self, receipt: Array) -> None:
         if self._start:
             receipt = receipt[count_below(order_keys(receipt["row"], self.job.layout), self._start) :]
-        if (bad := receipt["fault"] > 0).any():
-            self._rejects.append(receipt[bad][["row", "fault"]].astype(REJECT))
-            self._rejected += len(self._rejects[-1])
-        self.advance(len(receipt), self._rejected)
-        self._enforce_limit()
-
-    def _enforce_limit(self) -> None:
-        if self._rejected > self.tolerated:
-            raise too_many(self.spool, np.concatenate(self._rejects), self.tolerated)
+        self.tally.add(len(receipt), receipt[receipt["fault"] > 0][["row", "fault"]].astype(REJECT))
 
     def _record(self, finished: Finished) -> None:
         self._early[finished.first_shard] = finished
@@ -108,7 +117,6 @@ class Rounds:
         return receipts
 
     def run(self) -> None:
-        self._enforce_limit()
         if self._cursor == KEY_END:
             return
         cutter, ready = Cutter(self.job, self._next_shard), list[Assignment]()

@@ -1,197 +1,186 @@
-"""One run, from spooled rows to a committed split."""
+"""One run, from spooled rows to committed splits."""
 
 import hashlib
 import json
 import logging
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
-from shardkit import __version__, progress
+from shardkit import __version__, progress, sidecar
 from shardkit.arrays import Array
-from shardkit.errors import OutputError
-from shardkit.images import Recipe
-from shardkit.index import Index, Run, Split
-from shardkit.options import Layout, tolerated_rejects
+from shardkit.errors import OutputError, UsageError
+from shardkit.images.mask_rule import MaskRule
+from shardkit.index import Index, Run, Shard, Split
+from shardkit.options import tolerated_rejects
 from shardkit.storage import PRIVATE
-from shardkit.storage.lease import Lease
 from shardkit.writing import rejects, vocabulary
-from shardkit.writing.gather import REJECT, Finished
+from shardkit.writing.attempt import Attempt
+from shardkit.writing.gather import REJECT
 from shardkit.writing.job import Job
-from shardkit.writing.output import Output, rejects_name
-from shardkit.writing.parts import any_is_good
-from shardkit.writing.plan import Plan, Trial, try_rows
+from shardkit.writing.output import Output
+from shardkit.writing.plan import Plan
 from shardkit.writing.report import Report
-from shardkit.writing.rounds import Rounds, rejects_of
+from shardkit.writing.rounds import Rounds, Tally, rejects_of
+from shardkit.writing.settings import Settings, copied_holdout
+from shardkit.writing.shares import Division, Share
 from shardkit.writing.spool import Spool
+from shardkit.writing.trial import Trial, try_rows
 from shardkit.writing.workers import Pool
 
 logger = logging.getLogger("shardkit")
 
 
-@dataclass(frozen=True)
-class Settings:
-    split: str
-    layout: Layout
-    recipe: Recipe
-    labels: str
-    encoding: str
-    overwrite: bool
-    max_bad: int | str | None
-    quiet: bool
-
-    def describe(self) -> dict[str, Any]:
-        """Return those that change the output's bytes."""
-        return self.layout.describe() | asdict(self.recipe) | {"labels": self.labels, "encoding": self.encoding}
-
-
 class Writer:
-    def __init__(self, lease: Lease, spool: Spool, settings: Settings, pool: Pool, started: float) -> None:
-        self._lease, self._out, self._spool, self._settings, self._started = (
-            lease,
-            lease.store,
-            spool,
-            settings,
-            started,
-        )
-        self._pool = pool
-        self._output = Output(lease, settings.split)
+    def __init__(self, output: Output, spool: Spool, settings: Settings, pool: Pool, started: float) -> None:
+        self._output, self._spool, self._settings, self._pool, self._started = output, spool, settings, pool, started
+        self._out = output.lease.store
         self._manifests = [
-            {
-                "name": one.name,
-                "sha256": one.digest.hexdigest(),
-                "root": str(one.root),
-                "dialect": one.dialect,
-                "rows": rows,
-            }
+            {"name": one.name, "sha256": one.input.sha256, "dialect": one.dialect, "rows": rows}
             for one, rows in zip(spool.manifests, np.diff(spool.starts).tolist(), strict=True)
         ]
-        inputs = [settings.describe(), [(one["sha256"], one["root"]) for one in self._manifests]]
-        self._fingerprint = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+        self._is_in_place = any(one.stored and one.name == str(self._out) for one in spool.manifests)
+        self._fingerprint = ""
+        self._is_resumed = False
 
-    def write(self) -> Report:
-        settings, old = self._settings, self._output.index
-        exists = bool(old and settings.split in old.splits)
-        if old and exists:
-            same = [run for run in old.runs if (run.split, run.fingerprint) == (settings.split, self._fingerprint)]
-            if same and (not settings.overwrite or self._output.swapped == settings.split):
-                self._output.confirm_finished()
-                return self._report(old, same[0], [], resumed=True, unchanged=not settings.overwrite)
+    def write(self, start: Index | None) -> Report:
+        """`start` is the index whose ids must stay."""
+        settings, spool, old = self._settings, self._spool, self._output.index
+        index = vocabulary.extended(start, spool.manifests)
+        if settings.recipe.mask_rule != MaskRule() and (index.labels != "mask" or self._is_in_place):
+            raise UsageError("--mask-threshold and --mask-map need masks, and an OUT other than their source")
+        kinds = [(one.input.sha256, one.census.kind) for one in spool.manifests]
+        inputs = [settings.describe(), kinds, spool.origins, spool.digest.hexdigest(), spool.charset]
+        self._fingerprint = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+        taken = [split for split in settings.splits if old and split in old.splits and not settings.append]
+        if old and taken:
+            same = [run for run in old.runs if run.fingerprint == self._fingerprint]
+            is_whole = [run.split for run in same] == settings.splits
+            if is_whole and (not settings.overwrite or self._output.swapped == settings.splits):
+                self._output.confirm_finished(settings.splits, self._fingerprint)
+                shards = {run.split: old.shards(run.split) for run in same}
+                return replace(
+                    self._report(same, shards, np.empty(0, REJECT)), resumed=True, unchanged=not settings.overwrite
+                )
             if not settings.overwrite:
                 raise OutputError(
-                    f"{self._out} already has a split '{settings.split}', from other manifests, roots or options. "
-                    "Give --overwrite to replace it, or another --split or folder."
+                    f"{self._out} already has a split '{taken[0]}', from other manifests, roots or options. "
+                    "Give --append to add to it, --overwrite to replace it, or another --split or folder."
                 )
-        censuses = [manifest.census for manifest in self._spool.manifests]
-        return self._build(vocabulary.extended(old and old.without(settings.split), settings.labels, censuses), exists)
+        return self._build(index, staged=bool(taken))
 
-    def _try_rows(self) -> Trial:
-        trial = try_rows(self._spool, self._settings.recipe)
-        for number, source in enumerate(trial.sources):
-            # A manifest with a wrong root has no witness, and without one a missing file cannot be told from an outage.
-            start, stop = self._spool.starts[number : number + 2]
-            faults = [(row, fault) for row, fault in trial.faults.items() if start <= row < stop]
-            if not source.witnesses and (len(faults) < stop - start or not trial.sizes):
-                raise rejects.too_many(self._spool, np.array(faults, REJECT), None)
-        return trial
+    def _job(self, index: Index, split: str, staged: bool) -> Job:
+        # A dataset that is rewritten in place keeps its rows' numbers, which no other split has.
+        keeps_rows = self._is_in_place and len(self._spool.manifests) == 1 and not self._settings.append
+        return Job(
+            lease=self._output.lease,
+            split=split,
+            layout=self._settings.layout,
+            recipe=self._settings.recipe,
+            image_extension=index.splits[split].image_extension if split in index.splits else "",
+            first_row=0 if keeps_rows else index.next_row,
+            first_shard=len(index.shards(split)),
+            labels=index.labels,
+            classes=None if index.classes is None else {name: number for number, name in enumerate(index.classes)},
+            staged=staged,
+        )
 
-    def _still_valid(self, job: Job, trial: Trial, chain: list[Finished]) -> list[Finished]:
-        """Cut a chain where a shard has gone, or where a rejected image has been mended since."""
-        shards = [(number, shard) for number, finished in enumerate(chain) for shard in finished.shards]
-        sizes = self._out.stat([job.place(shard.name) for _, shard in shards])
-        chain = chain[: min((shards[at][0] for at, size in sizes if size != shards[at][1].size), default=len(chain))]
-        for number, finished in enumerate(chain):
-            rows = np.sort(finished.rejects["row"]).astype(np.int64)
-            if any(any_is_good(job, trial.sources[some.source], some, rows) for some in self._spool.select(rows)):
-                return chain[:number]
-        return chain
+    def _tolerated(self, index: Index, division: Division) -> int:
+        rows = sum(share.count for share in division.shares)
+        tolerated = tolerated_rejects(self._settings.max_bad, rows)
+        if not division.skipped:
+            return min(tolerated, rows - 1)
+        # A grown manifest still has the rows that were rejected before.
+        return tolerated + sum(sum(run.rejects.values()) for run in index.runs if run.split in self._settings.splits)
 
     def _build(self, index: Index, staged: bool) -> Report:
         settings, spool = self._settings, self._spool
+        division = Division(spool, settings.splits, settings.holdout, self._out, index if index.splits else None)
         identity = {
             "fingerprint": self._fingerprint,
             "staged": staged,
             "context": [__version__, index.next_row, index.classes],
         }
-        earlier, chain = self._output.earlier_attempt(identity, settings.overwrite)
-        trial = self._try_rows()
-        plan = earlier or Plan.of(len(spool), settings.layout, trial)
-        classes = None if index.classes is None else {name: number for number, name in enumerate(index.classes)}
-        job = Job(
-            self._lease,
-            settings.split,
-            settings.layout,
-            settings.recipe,
-            plan.image_extension,
-            index.next_row,
-            index.labels,
-            classes,
-            staged,
-        )
-        chain = self._still_valid(job, trial, chain)
-        parts = self._output.start(identity, plan, chain, earlier is not None, settings.overwrite)
-        if resumed := bool(chain or parts):
+        attempts = [
+            Attempt(self._output, self._job(index, split, staged), identity, settings) for split in settings.splits
+        ]
+        rows = sum(share.count for share in division.shares)
+        if not rows and not division.skipped:
+            raise OutputError("every row is left out on request, so there is nothing to write")
+        trial = try_rows(spool, division.is_chosen, settings.recipe) if rows else Trial([])
+        for attempt, share in zip(attempts, division.shares, strict=True):
+            attempt.start(Plan.of(share, settings.layout, trial), spool, trial.sources)
+        self._is_resumed = any(attempt.chain or attempt.parts for attempt in attempts)
+        chains = [finished for attempt in attempts for finished in attempt.chain]
+        if self._is_resumed:
+            parts = sum(len(attempt.parts) for attempt in attempts)
             logger.info(
-                "Resuming, with %d shards and %d parts already done", sum(len(one.shards) for one in chain), len(parts)
+                "Resuming, with %d shards and %d parts already done", sum(len(one.shards) for one in chains), parts
             )
-        done = sum(len(one.rejects) + sum(shard.count for shard in one.shards) for one in chain)
-        self._pool.start_if_worthwhile((len(spool) - done) * trial.seconds_per_row)
-        with self._pool, progress.bar("Writing", settings.quiet, len(spool), done) as bar:
+        done = sum(len(one.rejects) + sum(shard.count for shard in one.shards) for one in chains)
+        self._pool.start_if_worthwhile((rows - done) * trial.seconds_per_row)
+        with self._pool, progress.bar("Writing", settings.quiet, rows, done) as bar:
+            tally = Tally(spool, self._tolerated(index, division), rejects_of(chains), bar)
+            for attempt, share in zip(attempts, division.shares, strict=True):
+                if share.count:
+                    Rounds(self._pool, attempt, share, spool, trial.sources, tally).run()
+        report = self._commit(index, attempts, division.shares)
+        return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
 
-            def advance(rows: int, rejected: int) -> None:
-                bar.set_postfix_str(f"{rejected:,} rejected" if rejected else "", refresh=False)
-                bar.update(rows)
-
-            tolerated = min(tolerated_rejects(settings.max_bad, len(spool)), len(spool) - 1)
-            Rounds(self._pool, job, plan, spool, trial.sources, chain, parts, tolerated, advance).run()
-        return self._commit(job, index, chain, resumed)
-
-    def _commit(self, job: Job, index: Index, chain: list[Finished], resumed: bool) -> Report:
-        bad = rejects_of(chain)
-        split = Split(job.layout.format, job.image_extension, [shard for one in chain for shard in one.shards])
-        assert split.count + len(bad) == len(self._spool), "rows were lost or repeated"
-        run = Run(
+    def _run(self, attempt: Attempt, share: Share, bad: Array, earlier: int) -> Run:
+        job, spool, settings = attempt.job, self._spool, self._settings.describe()
+        written = sum(shard.count for shard in attempt.shards)
+        assert written + len(bad) == share.count, "rows were lost or repeated"
+        return Run(
             fingerprint=self._fingerprint,
             split=job.split,
-            settings=self._settings.describe(),
+            settings=settings | {"holdout": settings["holdout"] or copied_holdout(spool.manifests, settings["splits"])},
             manifests=self._manifests,
+            roots=[[job.first_row + origin.first_row, *origin[1:]] for origin in spool.origins],
             first_row=job.first_row,
-            rows=len(self._spool),
-            written=split.count,
-            filtered=0,
+            end_row=job.first_row + spool.end,
+            rows=share.count + share.filtered,
+            written=written,
+            filtered=share.filtered,
             rejects=rejects.by_reason(bad),
-            rejects_file=self._list_rejects(job, bad),
+            rejects_file=rejects.file_name(job.split, earlier) if len(bad) else None,
+            mask_values=self._mask_values(attempt) if job.labels == "mask" else None,
         )
-        index = replace(index, splits=index.splits | {job.split: split}, runs=[*index.runs, run])
-        self._output.commit(index, job.staged)
-        first = list(islice(rejects.listed(self._spool, bad, job.first_row), 5))
-        return self._report(index, run, first, resumed=resumed, unchanged=False)
 
-    def _list_rejects(self, job: Job, bad: Array) -> str | None:
-        if not len(bad):
-            return None
-        with self._out.create(job.place(f"{PRIVATE}/{rejects_name(job.split)}")) as file:
-            rejects.write_list(file, rejects.listed(self._spool, bad, job.first_row))
-        return rejects_name(job.split)
+    def _mask_values(self, attempt: Attempt) -> list[int]:
+        files = (self._out.get(attempt.job.place(shard.sidecar)) or b"" for shard in attempt.shards)
+        counts = sum((sidecar.mask_values(sidecar.parse(data)) for data in files), np.zeros(256))
+        values: list[int] = np.flatnonzero(counts).tolist()
+        return values
 
-    def _report(self, index: Index, run: Run, first: list[rejects.Reject], *, resumed: bool, unchanged: bool) -> Report:
-        shards = index.splits[run.split].shards
-        return Report(
-            out=str(self._out),
-            split=run.split,
-            rows=run.rows,
-            written=run.written,
-            rejected=sum(run.rejects.values()),
-            filtered=run.filtered,
-            shards=len(shards),
-            bytes=sum(shard.size for shard in shards),
-            reasons=run.rejects,
-            rejects_file=run.rejects_file and self._out.locate(f"{PRIVATE}/{run.rejects_file}"),
-            first_rejects=first,
-            resumed=resumed,
-            unchanged=unchanged,
-            seconds=round(time.perf_counter() - self._started, 3) or 0.001,
+    def _commit(self, index: Index, attempts: list[Attempt], shares: list[Share]) -> Report:
+        runs, splits = [], dict(index.splits)
+        for attempt, share in zip(attempts, shares, strict=True):
+            job, earlier = attempt.job, sum(run.split == share.split for run in index.runs)
+            runs.append(self._run(attempt, share, rejects_of(attempt.chain), earlier))
+            if attempt.shards:
+                splits[job.split] = Split(
+                    job.layout.format, job.image_extension, index.shards(job.split) + attempt.shards
+                )
+        bad = rejects_of([finished for attempt in attempts for finished in attempt.chain])
+        shards = {attempt.job.split: attempt.shards for attempt in attempts}
+        is_repeat = any(run.fingerprint == self._fingerprint for run in index.runs)
+        if splits == index.splits and (is_repeat or not len(bad)):  # an append with nothing new
+            self._output.discard_work(self._settings.splits)
+            listed = {run.split: run.rejects_file for run in index.runs if run.fingerprint == self._fingerprint}
+            runs = [replace(run, rejects_file=listed.get(run.split)) for run in runs]
+            return replace(self._report(runs, shards, bad), unchanged=True)
+        for attempt, run in zip(attempts, runs, strict=True):
+            if run.rejects_file:
+                with self._out.create(attempt.job.place(f"{PRIVATE}/{run.rejects_file}")) as file:
+                    rejects.write_list(file, rejects.listed(self._spool, rejects_of(attempt.chain), run.first_row))
+        self._output.commit(
+            replace(index, splits=splits, runs=index.runs + runs), self._settings.splits, attempts[0].job.staged
         )
+        return self._report(runs, shards, bad)
+
+    def _report(self, runs: list[Run], shards: dict[str, list[Shard]], bad: Array) -> Report:
+        first = list(islice(rejects.listed(self._spool, bad, runs[0].first_row), 5))
+        return Report.of(self._out, runs, shards, first, self._is_resumed, time.perf_counter() - self._started)

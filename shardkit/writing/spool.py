@@ -1,5 +1,6 @@
 """All rows of a run, kept on disk so that memory does not grow with them."""
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -10,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit import progress
-from shardkit.arrays import Array, take_spans
-from shardkit.errors import ManifestError, OutputError
-from shardkit.manifest import Manifest
+from shardkit.arrays import Array, pick, take_spans
+from shardkit.errors import Fault, ManifestError, OutputError
+from shardkit.manifest import Codes, Manifest
+from shardkit.manifest.places import Origin
 
 logger = logging.getLogger("shardkit")
 
@@ -23,18 +25,35 @@ _SPAN = 1 << 16  # rows
 _SPAN_BYTES = 1 << 23
 
 
+class Fields(NamedTuple):
+    paths: list[bytes]
+    labels: list[bytes]
+    keys: list[bytes]  # only where the manifest is a dataset
+
+
 class Selection(NamedTuple):
-    """Some rows of one manifest, in its order. Rows count from the start of the run."""
+    """Some rows of one manifest, in its order."""
 
     source: int
-    rows: Array
+    rows: Array  # places in the spool
+    numbers: Array  # in the dataset, from the run's first. A copied dataset's rows keep their order and gaps.
     lines: Array
     faults: Array
-    text: bytes  # path, NUL, label, NUL, and so on
+    text: bytes  # each field of each row, with a NUL after it
 
-    def columns(self) -> tuple[list[bytes], list[bytes]]:
-        fields = self.text.split(b"\0")
-        return fields[0:-1:2], fields[1::2]
+    def fields(self, positions: Array | None = None) -> Fields:
+        cells = self.text.split(b"\0")[:-1]
+        width = len(cells) // len(self.rows)
+        columns = [cells[first::width] if first < width else [] for first in range(3)]
+        if positions is not None and len(positions) < len(self.rows):
+            columns = [column and pick(column, positions.tolist()) for column in columns]
+        return Fields(*columns)
+
+    def texts(self) -> tuple[list[str], list[str]]:
+        """Return the paths and the labels."""
+        cells = self.text.decode().split("\0")[:-1]
+        width = len(cells) // len(self.rows)
+        return cells[0::width], cells[1::width]
 
 
 class Spool:
@@ -46,6 +65,10 @@ class Spool:
         self._text = tempfile.TemporaryFile(dir=scratch, buffering=0)  # noqa: SIM115
         self.manifests: list[Manifest] = []
         self.starts = [0]  # the first row of each manifest, then the end
+        self._firsts = [0]  # likewise, as numbers
+        self.digest = hashlib.sha256()  # of the rows as they were understood
+        self.charset: list[object] = []
+        self.filtered = 0
 
     def close(self) -> None:
         self._table.close()
@@ -54,31 +77,53 @@ class Spool:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def fill(self, manifests: list[Manifest], quiet: bool, when_large: Callable[[], None] = lambda: None) -> None:
+    @property
+    def end(self) -> int:
+        """The number after the last row's."""
+        return self._firsts[-1]
+
+    @property
+    def origins(self) -> list[Origin]:
+        pairs = zip(self.manifests, self._firsts, strict=False)
+        return [own._replace(first_row=first + own.first_row) for manifest, first in pairs for own in manifest.origins]
+
+    def fill(
+        self, manifests: list[Manifest], codes: Codes, quiet: bool, when_large: Callable[[], None] = lambda: None
+    ) -> None:
         """Take in all rows. `when_large` is called early on, and again, if there are many."""
+        self.charset = [codes.charset.characters, codes.charset.first_id] if codes.charset else []
         for manifest in manifests:
             with progress.bar("Reading the manifest", quiet) as bar:
-                for count in self._add(manifest):
+                for count in self._add(manifest, codes):
                     bar.update(count)
                     if len(self) > _LARGE:
                         when_large()
+            span = manifest.stored.index.next_row if manifest.stored else self.starts[-1] - self.starts[-2]
+            self._firsts.append(self.end + span)
             logger.info("%s: %s", manifest.name, "\n  ".join(manifest.remarks))
 
-    def _add(self, manifest: Manifest) -> Iterator[int]:
+    def _add(self, manifest: Manifest, codes: Codes) -> Iterator[int]:
         """Take in a manifest, yielding the count of each block."""
         self.manifests.append(manifest)
         self.starts.append(len(self))
-        for rows in manifest.rows():
-            fields = [""] * (2 * len(rows) + 1)
-            fields[0:-1:2], fields[1::2] = rows.paths, rows.labels
+        for rows in manifest.rows(codes):
+            columns = [rows.paths, rows.labels, *filter(None, [rows.keys])]
+            fields, width = [""] * (len(columns) * len(rows) + 1), len(columns)
+            for first, column in enumerate(columns):
+                fields[first:-1:width] = column
             text = "\0".join(fields).encode()
             table = np.zeros(len(rows), _ROW)
-            table["stop"] = np.flatnonzero(np.frombuffer(text, np.uint8) == 0)[1::2] + 1 + self._text.tell()
+            table["stop"] = (
+                np.flatnonzero(np.frombuffer(text, np.uint8) == 0)[width - 1 :: width] + 1 + self._text.tell()
+            )
             table["start"] = np.r_[self._text.tell(), table["stop"]][:-1]
             table["line"] = (
                 np.arange(rows.lines.start, rows.lines.stop) if isinstance(rows.lines, range) else rows.lines
             )
             table["fault"][list(rows.faults)] = list(rows.faults.values())
+            self.filtered += list(rows.faults.values()).count(Fault.FILTERED)
+            self.digest.update(text)
+            self.digest.update(table["fault"].tobytes())
             try:
                 for file, data in (self._text, text), (self._table, table.tobytes()):
                     while data:
@@ -99,7 +144,15 @@ class Spool:
             own, rows = np.split(rows, [np.searchsorted(rows, self.starts[source + 1])])
             tables, texts = zip(*self._read(own), strict=True)
             table = np.concatenate(tables)
-            yield Selection(source, own, table["line"].copy(), table["fault"].copy(), b"".join(texts))
+            lines = table["line"].copy()
+            numbers = lines.astype(np.int64) if self.manifests[source].stored else own - self.starts[source]
+            yield Selection(source, own, numbers + self._firsts[source], lines, table["fault"].copy(), b"".join(texts))
+
+    def sweep(self, source: int | None = None) -> Iterator[Selection]:
+        """Yield all rows, or all of one manifest, in pieces."""
+        start, stop = (0, len(self)) if source is None else self.starts[source : source + 2]
+        for first in range(start, stop, _LARGE):
+            yield from self.select(np.arange(first, min(stop, first + _LARGE)))
 
     def _read(self, rows: Array) -> Iterator[tuple[Array, bytes]]:
         while len(rows):

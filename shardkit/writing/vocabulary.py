@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from shardkit.errors import OutputError
+from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.index import Index
-from shardkit.manifest.labels import Census, are_class_ids
+from shardkit.manifest import Manifest
+from shardkit.manifest.codes import Charset
+from shardkit.manifest.labels import are_class_ids
 
 
 def _grown(known: list[str], found: set[str]) -> list[str]:
@@ -12,19 +14,46 @@ def _grown(known: list[str], found: set[str]) -> list[str]:
 
 
 def _kind(index: Index) -> str:
-    return "text" if index.labels == "text" else "class ids" if index.classes is None else "class names"
+    return {"text": "text", "mask": "masks"}.get(index.labels, "class ids" if index.classes is None else "class names")
 
 
-def extended(base: Index | None, labels: str, censuses: list[Census]) -> Index:
-    """Return `base` with a run's new characters or classes at the end, so that no id changes."""
-    names = set[str]().union(*(census.classes for census in censuses))
-    are_names = labels == "class-names" or (labels == "class" and base and base.classes is not None)
-    own = Index("text" if labels == "text" else "class", classes=[] if are_names or not are_class_ids(names) else None)
-    base = base or own
-    if _kind(base) != _kind(own):
+def starting_from(base: Index | None, sources: list[Manifest], charset: Charset | None) -> Index | None:
+    """Return the index whose ids a run must keep: its dataset's, a charset's, or those of a dataset that it copies."""
+    if charset is None:
+        copied = (replace(source.stored.index, splits={}, runs=[]) for source in sources if source.stored)
+        return base or next(copied, None)
+    own = Index("text", list(charset.characters), "last" if charset.first_id == 0 else "first", is_closed=True)
+    if base is None:
+        return own
+    shorter, longer = sorted([base.alphabet, own.alphabet], key=len)
+    is_same = shorter == longer[: len(shorter)] and (base.blank == own.blank == "first" or shorter == longer)
+    if base.labels != "text" or not is_same or base.blank != own.blank:
         raise OutputError(
-            f"the dataset's other splits are labelled with {_kind(base)}, and this run with {_kind(own)}. "
+            f"{charset.name} numbers characters otherwise than the dataset does, and an id never changes. "
+            "Give the charset that the dataset was written with, or write to another folder."
+        )
+    return replace(base, alphabet=longer, is_closed=True)
+
+
+def extended(start: Index | None, sources: list[Manifest]) -> Index:
+    """Return `start` with a run's new characters or classes at the end, so that no id changes."""
+    censuses = [source.census for source in sources]
+    for source in sources:
+        if source.census.stored != censuses[0].stored:
+            raise ManifestError(
+                f"{sources[0].name} is labelled with {censuses[0].stored}, and {source.name} with "
+                f"{source.census.stored}. A dataset has one kind of label; give --labels."
+            )
+    labels, names = censuses[0].stored, set[str]().union(*(census.classes for census in censuses))
+    are_names = any(census.kind == "class-names" for census in censuses) or (start and start.classes is not None)
+    own = Index(labels, classes=[] if labels == "class" and (are_names or not are_class_ids(names)) else None)
+    start = start or own
+    if _kind(start) != _kind(own):
+        raise OutputError(
+            f"the dataset's other splits are labelled with {_kind(start)}, and this run with {_kind(own)}. "
             "Give the same --labels, or write to another folder."
         )
-    alphabet = _grown(base.alphabet, set[str]().union(*(census.characters for census in censuses)))
-    return replace(base, alphabet=alphabet, classes=None if base.classes is None else _grown(base.classes, names))
+    alphabet = _grown(start.alphabet, set[str]().union(*(census.characters for census in censuses)))
+    if start.blank == "last" and alphabet != start.alphabet:
+        raise UsageError("this charset has the blank last, so a new character would change its id; it cannot grow")
+    return replace(start, alphabet=alphabet, classes=None if start.classes is None else _grown(start.classes, names))

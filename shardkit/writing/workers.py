@@ -20,7 +20,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit.errors import ShardkitError, WorkerError
 from shardkit.processes import WORKER_ENVIRONMENT, die_with
-from shardkit.storage import Store
+from shardkit.storage import Files
 from shardkit.writing.backend import Backend, Submit
 
 # (tag, function, arguments). The tag comes back with the result.
@@ -51,7 +51,7 @@ def _start_worker(parent: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
 
 
-def _load(stores: Sequence[Store]) -> None:
+def _load(stores: Sequence[Files]) -> None:
     """Get ready while the driver still reads the manifest."""
     import shardkit.writing.gather  # noqa: F401
 
@@ -70,7 +70,7 @@ def _deaf_children() -> Iterator[None]:
 
 
 @contextmanager
-def _processes(count: int, stores: Sequence[Store]) -> Iterator[Submit]:
+def _processes(count: int, stores: Sequence[Files]) -> Iterator[Submit]:
     executor: Any
     if all(store.is_local for store in stores) and _can_fork():
         executor = futures.ProcessPoolExecutor(count, get_context("fork"), _start_worker, (os.getpid(),))
@@ -97,7 +97,7 @@ def _processes(count: int, stores: Sequence[Store]) -> Iterator[Submit]:
 class Pool(ExitStack):
     """Runs tasks in this process until it is started. No worker outlives the `with` block."""
 
-    def __init__(self, workers: int | None, cluster: str | None, stores: Sequence[Store]) -> None:
+    def __init__(self, workers: int | None, cluster: str | None, stores: Sequence[Files]) -> None:
         super().__init__()
         self._workers, self._cluster, self._stores = workers, cluster, stores
         self._parallel: Any = None

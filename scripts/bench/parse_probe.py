@@ -1,0 +1,37 @@
+"""Parse one manifest, and print the seconds, those of a bare loop, and the bytes by which memory grew.
+
+parse_probe.py NAME MANIFEST CHARSET BARE_FILE SEPARATOR
+"""
+
+import sys
+import time
+
+import psutil
+
+from shardkit.manifest import Codes, Manifest, records  # noqa: F401
+from shardkit.manifest.codes import Charset
+from shardkit.options import Parsing
+
+
+def bare_loop(file: str, separator: str) -> float:
+    started = time.perf_counter()
+    with open(file, encoding="utf-8") as lines:
+        for line in lines:
+            line.split(separator)
+    return time.perf_counter() - started
+
+
+def parse(name: str, file: str, charset: str) -> tuple[float, int]:
+    process, started = psutil.Process(), time.perf_counter()
+    before = peak = process.memory_info().rss
+    codes = Codes(Charset.load(charset, "utf-8", None, None) if name == "char-ids" else None)
+    for rows in Manifest(file, Parsing(lexicon=charset if name == "lexicon" else None), None).rows(codes):
+        assert not rows.faults
+        peak = max(peak, process.memory_info().rss)
+    return time.perf_counter() - started, peak - before
+
+
+if __name__ == "__main__":
+    bare = min(bare_loop(*sys.argv[4:]) for _ in range(2))
+    seconds, grown = parse(*sys.argv[1:4])
+    print([seconds, bare, grown])

@@ -1,0 +1,80 @@
+"""Try a few images from all over a run, so that a wrong root fails in seconds."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from shardkit.arrays import Array, scramble
+from shardkit.errors import Fault
+from shardkit.images import Recipe
+from shardkit.manifest.places import file_names
+from shardkit.writing.gather import REJECT
+from shardkit.writing.rejects import too_many
+from shardkit.writing.source import Source
+from shardkit.writing.spool import Selection, Spool
+
+
+@dataclass
+class Trial:
+    sources: list[Source]
+    sizes: list[int] = field(default_factory=list)  # the bytes stored for each good row
+    formats: Counter[int] = field(default_factory=Counter)
+    seconds_per_row: float = 0
+
+    @property
+    def mean_size(self) -> int:
+        return sum(self.sizes) // max(1, len(self.sizes))
+
+    def take(self, source: Source, selection: Selection, recipe: Recipe, faults: dict[int, Fault]) -> list[str]:
+        """Return the names of the good images, and put the other rows in `faults`."""
+        fit, good = np.flatnonzero(selection.faults == 0), []
+        faults |= {int(selection.rows[at]): Fault(selection.faults[at]) for at in np.flatnonzero(selection.faults)}
+        fields = selection.fields(fit)
+        for at, sample in source.samples(fields, recipe):
+            if isinstance(sample, Fault):
+                faults[int(selection.rows[fit[at]])] = sample
+                continue
+            good.append(fields.paths[at])
+            mask_size = len(sample[2].file) if len(sample) == 3 else 0
+            self.sizes.append(len(sample[0]) + mask_size + len(fields.paths[at]) + len(fields.labels[at]))
+            self.formats[sample[1][0]] += 1
+        return file_names(good, source.drop_prefix)
+
+
+def _spread(start: int, stop: int, count: int) -> Array:
+    """Pick about `count` numbers, one from each equal stretch, at a place that follows no pattern in the manifest."""
+    edges = np.unique(np.linspace(start, stop, count + 1).astype(np.int64))
+    rows: Array = edges[:-1] + (scramble(edges[:-1], "trial") % np.diff(edges).astype(np.uint64)).astype(np.int64)
+    return rows
+
+
+def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
+    """Read a few images of each manifest; more if none is good. The good ones become its witnesses."""
+    trial, started, tried = Trial([]), time.process_time(), 0
+    hopeless: list[tuple[dict[int, Fault], bool]] = []
+    for manifest, start, stop in zip(spool.manifests, spool.starts, spool.starts[1:], strict=False):
+        source, witnesses, faults = Source.of(manifest), list[str](), dict[int, Fault]()
+        chosen = None if is_chosen[start:stop].all() else np.flatnonzero(is_chosen[start:stop]) + start
+        rows = stop - start if chosen is None else len(chosen)
+        tries = [
+            _spread(start, stop, count) if chosen is None else chosen[_spread(0, rows, count)]
+            for count in (min(max(rows // 400, 4), 64), 64, 1024)
+        ]
+        # Where the only new rows of a grown manifest are bad, the stored ones can be witnesses.
+        for some in [*tries, *([] if chosen is None else [_spread(start, stop, 64)])] if rows else ():
+            for selection in spool.select(some[~np.isin(some, list(faults))]):
+                witnesses += trial.take(source, selection, recipe, faults)
+            if witnesses:
+                break
+        tried += len(witnesses) + len(faults)
+        trial.sources.append(replace(source, witnesses=tuple(sorted(set(witnesses)))))
+        if rows and not witnesses:
+            hopeless.append((faults, len(faults) >= rows))
+    # Without a witness a missing file cannot be told from an outage.
+    for faults, is_all in hopeless:
+        if not is_all or not trial.sizes:
+            raise too_many(spool, np.array([pair for pair in faults.items() if is_chosen[pair[0]]], REJECT), None)
+    trial.seconds_per_row = (time.process_time() - started) / tried
+    return trial
