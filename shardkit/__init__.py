@@ -10,17 +10,24 @@ from shardkit.errors import ShardkitError
 
 if TYPE_CHECKING:
     from shardkit.alphabet import Alphabet
+    from shardkit.indexing.api import index
     from shardkit.reading.dataset import Dataset, Sample, open
     from shardkit.reading.feed import Mix, mix
     from shardkit.reading.geometry import preprocess
     from shardkit.reading.keras_callback import KerasCheckpoint as KerasCheckpoint
     from shardkit.reading.loader import Loader
     from shardkit.reports.check import CheckReport, check, stat
+    from shardkit.reports.doctor import doctor
+    from shardkit.reports.info import info
+    from shardkit.reports.keras_watch import KerasWatch as KerasWatch
+    from shardkit.reports.preview import preview
+    from shardkit.reports.verify import verify
+    from shardkit.reports.watch import watch
     from shardkit.writing.api import write
     from shardkit.writing.report import Report
 
 __version__ = "0.1.0"
-# KerasCheckpoint is left out, or `import *` would load Keras.
+# The Keras callbacks are left out, or `import *` would load Keras.
 __all__ = [
     "Alphabet",
     "CheckReport",
@@ -31,35 +38,44 @@ __all__ = [
     "Sample",
     "ShardkitError",
     "check",
+    "doctor",
+    "index",
+    "info",
     "mix",
     "open",
     "preprocess",
+    "preview",
     "stat",
+    "verify",
+    "watch",
     "write",
 ]
 
 _HOMES = {
-    "CheckReport": "reports.check",
-    "check": "reports.check",
-    "stat": "reports.check",
-    "Alphabet": "alphabet",
-    "Dataset": "reading.dataset",
-    "KerasCheckpoint": "reading.keras_callback",
-    "Loader": "reading.loader",
-    "Mix": "reading.feed",
-    "Report": "writing.report",
-    "Sample": "reading.dataset",
-    "mix": "reading.feed",
-    "open": "reading.dataset",
-    "preprocess": "reading.geometry",
-    "write": "writing.api",
+    "alphabet": ["Alphabet"],
+    "indexing.api": ["index"],
+    "reading.dataset": ["Dataset", "Sample", "open"],
+    "reading.feed": ["Mix", "mix"],
+    "reading.geometry": ["preprocess"],
+    "reading.keras_callback": ["KerasCheckpoint"],
+    "reading.loader": ["Loader"],
+    "reports.check": ["CheckReport", "check", "stat"],
+    "reports.doctor": ["doctor"],
+    "reports.info": ["info"],
+    "reports.keras_watch": ["KerasWatch"],
+    "reports.preview": ["preview"],
+    "reports.verify": ["verify"],
+    "reports.watch": ["watch"],
+    "writing.api": ["write"],
+    "writing.report": ["Report"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'shardkit' has no attribute {name!r}")
-    return getattr(import_module(f"shardkit.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"shardkit.{home}"), name)
+    raise AttributeError(f"module 'shardkit' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

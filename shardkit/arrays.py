@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 T = TypeVar("T")
+_SHORT = 32  # bytes; up to here, an index for each byte costs less than an object for each span
 
 
 def spans(buffer: bytes, starts: Array, stops: Array) -> list[bytes]:
@@ -27,7 +28,12 @@ def texts(data: bytes, sizes: Array) -> list[str]:
 
 
 def take_spans(buffer: bytes, starts: Array, stops: Array) -> bytes:
-    return b"".join(spans(buffer, starts, stops))
+    sizes = (stops - starts).astype(np.int64)
+    if not len(sizes) or sizes.sum() > _SHORT * len(sizes):
+        return b"".join(spans(buffer, starts, stops))
+    edges = bounds(sizes)
+    places = np.repeat(starts.astype(np.int64) - edges[:-1], sizes) + np.arange(edges[-1])
+    return np.frombuffer(buffer, np.uint8).take(places).tobytes()
 
 
 def cache_sized(count: int, size: int) -> list[slice]:
@@ -74,3 +80,10 @@ def code_points(text: str) -> Array:
 def hashes(texts: Iterable[str]) -> Array:
     """Return 64-bit hashes, which hold only within this process."""
     return np.fromiter(map(hash, texts), np.int64)
+
+
+def scattered(start: int, stop: int, count: int, seed: object = "trial") -> Array:
+    """Pick about `count` ascending numbers, one from each equal stretch, at a place that follows no pattern."""
+    edges = np.unique(np.linspace(start, stop, count + 1).astype(np.int64))
+    picks: Array = edges[:-1] + (scramble(edges[:-1], seed) % np.diff(edges).astype(np.uint64)).astype(np.int64)
+    return picks

@@ -45,6 +45,17 @@ class WorkerError(ShardkitError):
 class DatasetError(ShardkitError):
     """A dataset is absent, unfinished or damaged."""
 
+    place: tuple[str, int | None, str]  # for damage: the file, the record, and what is wrong
+
+    @classmethod
+    def at(cls, file: str, record: int | None, problem: str) -> "DatasetError":
+        error = cls(
+            f"{file}{'' if record is None else f', record {record}'}: {problem}. "
+            "Restore it from a copy, or write the split again; if it was just overwritten, open it anew."
+        )
+        error.place = file, record, problem
+        return error
+
 
 class LabelError(ShardkitError, ValueError):
     """A label does not fit the alphabet."""

@@ -8,8 +8,8 @@ from google_crc32c import value as crc32c
 
 from shardkit import sidecar
 from shardkit.arrays import Array, bounds, pick, spans, spans_of
+from shardkit.catalog import Shard
 from shardkit.errors import DatasetError, Fault
-from shardkit.index import Shard
 from shardkit.storage import Store
 
 # What it takes to find, check and decode one sample.
@@ -19,7 +19,6 @@ _ENTRY = [("shard", "<u4"), ("record", "<u4")] + [
 _MASK_ENTRY = [("mask_offset", "<u4"), ("mask_length", "<u4")]
 _RANGE_BYTES = 4_000_000
 _SIDECAR_BYTES = 64_000_000  # fetched at a time
-_MEND = "Restore it from a copy, or write the split again; if it was just overwritten, open it anew."
 
 Range = tuple[int, int, int]  # shard, start, stop
 ReadRanges = Callable[[Sequence[Range]], list[bytes | Fault]]
@@ -39,7 +38,7 @@ class Records:
         self._maps = maps if all(maps) else []
 
     def error(self, shard: int, record: int, problem: str) -> DatasetError:
-        return DatasetError(f"{self.store.locate(self.names[shard])}, record {record}: {problem}. {_MEND}")
+        return DatasetError.at(self.store.locate(self.names[shard]), int(record), problem)
 
     def read(self, entries: Array) -> list[bytes]:
         starts = entries["offset"]
@@ -124,7 +123,7 @@ class ShardSet(Records):
         for shard, (name, _, _), data in zip(shards, ranges, self.store.ranges(ranges), strict=True):
             if isinstance(data, Fault) or crc32c(data) != shard.sidecar_crc32c:
                 problem = data.detail if isinstance(data, Fault) else "the checksum is wrong"
-                raise DatasetError(f"{self.store.locate(name)}: {problem}. {_MEND}")
+                raise DatasetError.at(self.store.locate(name), None, problem)
             yield sidecar.parse(data)
 
     def confirm_present(self) -> None:

@@ -47,6 +47,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def safe_lines(message: str) -> str:
+    """Make a message of several lines fit for a terminal."""
+    return "\n".join(map(printable, redact_within(message).split("\n")))
+
+
 def excerpt(text: str, width: int = 100) -> str:
     """Quote a piece of a user's file in a message."""
     text = redact_line(text)

@@ -132,7 +132,8 @@ def test_layouts(parse, text, expected):
 def test_iam(parse):
     text = (
         "#--- words.txt ---#\n# format: z01-000u-00-00 ok 154 1 408 768 27 51 AT A\n"
-        'z01-001u-00-00 ok 150 400 700 90 50 NN "river"\nz01-001-07 err 150 12 400 700 1500 90 The|river #1|.\nz01 bad\n'
+        'z01-001u-00-00 ok 150 400 700 90 50 NN "river"\n'
+        "z01-001-07 err 150 12 400 700 1500 90 The|river #1|.\nz01 bad\n"
     )
     word, line = ("z01/z01-001u/z01-001u-00-00.png", '"river"'), ("z01/z01-001/z01-001-07.png", "The river #1 .")
     assert parse(text) == [word, line, (5, Fault.BAD_ROW)]

@@ -136,7 +136,10 @@ def test_the_options_that_a_message_offers_work(tmp_path, out, spelling, place, 
 
 
 def test_nothing_is_offered_that_does_not_work(tmp_path, out):
-    lay(tmp_path, {"images/0.jpg": None, "m.txt": "".join(f"{number}.jpg\tx\n" for number in range(30))})
+    tmp_path = lay(
+        tmp_path / "far/from/others",
+        {"images/0.jpg": None, "m.txt": "".join(f"{number}.jpg\tx\n" for number in range(30))},
+    )
     with pytest.raises(TooManyRejects, match="if that is wrong, give --root"):
         write(tmp_path / "m.txt", out)
 

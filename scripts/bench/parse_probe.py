@@ -3,6 +3,7 @@
 parse_probe.py NAME MANIFEST CHARSET BARE_FILE SEPARATOR
 """
 
+import os
 import sys
 import time
 
@@ -14,7 +15,14 @@ from shardkit.options import Parsing
 
 
 def bare_loop(file: str, separator: str) -> float:
+    """For a folder: list it, and read its label files."""
     started = time.perf_counter()
+    if os.path.isdir(file):
+        for folder, _, names in os.walk(file):
+            for name in (name for name in sorted(names) if name.endswith(".txt")):
+                with open(f"{folder}/{name}", "rb", buffering=0) as label:
+                    label.read().decode()
+        return time.perf_counter() - started
     with open(file, encoding="utf-8") as lines:
         for line in lines:
             line.split(separator)

@@ -69,8 +69,8 @@ DIALECTS = {
     "mmocr": (_mmocr, ""),
     "doctr": (lambda rows, file: file.write_text(json.dumps({path: label for _, path, label in rows})), ""),
     "lmdb": (_lmdb, ""),
-    "class-folders": (_files(lambda stem: [f"{stem}.jpg"]), ""),
-    "gt-txt": (_files(lambda stem: [f"{stem}.png", f"{stem}.gt.txt"]), ""),
+    "class-folders": (_files(lambda stem: [f"{stem}.jpg"]), "/"),
+    "gt-txt": (_files(lambda stem: [f"{stem}.png", f"{stem}.gt.txt"]), "/"),
 }
 
 

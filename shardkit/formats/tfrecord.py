@@ -60,10 +60,10 @@ def _description(shape: Shape) -> bytes:
     return _entry(b"image/format", 1, FORMAT_NAMES[form].encode()) + b"".join(map(_integer, keys, sides))
 
 
-def _masked(crcs: Iterable[int]) -> list[bytes]:
+def masked(crcs: Iterable[int]) -> list[bytes]:
     values = np.fromiter(crcs, np.uint32)
-    masked: list[bytes] = ((values >> 15 | values << 17) + np.uint32(0xA282EAD8)).astype("<u4").view("V4").tolist()
-    return masked
+    fields: list[bytes] = ((values >> 15 | values << 17) + np.uint32(0xA282EAD8)).astype("<u4").view("V4").tolist()
+    return fields
 
 
 @Memo
@@ -74,7 +74,7 @@ def _envelope(size: int) -> tuple[bytes, int]:
     """
     example = _field(1, b"", size)
     length = (len(example) + size).to_bytes(8, "little")
-    return length + _masked([crc32c(length)])[0] + example, crc32c(example)
+    return length + masked([crc32c(length)])[0] + example, crc32c(example)
 
 
 def frame(samples: Samples, image_extension: str) -> Framed:
@@ -98,4 +98,4 @@ def frame(samples: Samples, image_extension: str) -> Framed:
     crcs = map(extend_crc, map(extend_crc, map(itemgetter(1), envelopes), features), samples.images)
     starts = lengths(heads) + sizes
     mask_starts = starts - lengths(before_images) - lengths(last) if samples.masks else None
-    return Framed(list(joined(heads, features, samples.images, _masked(crcs))), starts, mask_starts)
+    return Framed(list(joined(heads, features, samples.images, masked(crcs))), starts, mask_starts)

@@ -85,7 +85,9 @@ def _classes(picture: _Picture, rule: MaskRule, used: Array) -> Array:
 def _used(places: Array, count: int) -> Array:
     if places.dtype != np.uint8:
         return np.arange(count)
-    return np.flatnonzero(cv2.calcHist([places], [0], None, [256], [0, 256]))
+    # Most rows of a mask add nothing to the row above, so only the pixels that differ from it are counted.
+    changed = places[1:][places[1:] != places[:-1]]
+    return np.flatnonzero(np.bincount(np.concatenate([places[0], changed])))
 
 
 def resized(mask: Array, height: int, width: int) -> Array:
@@ -97,15 +99,17 @@ def resized(mask: Array, height: int, width: int) -> Array:
 
 def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     """Return a mask's classes, the distinct ones, and a plain PNG of them if the file already is one."""
-    plain = None
+    plain = indices = None
     try:
         if data.startswith(jpeg.START):
             jpeg.check(data)
         elif data.startswith(png.SIGNATURE):
             plain = png.without_palette(data) if rule == MaskRule() else data
-            shape = png.check(plain)
-            plain = plain if shape and shape[3] == 1 else None
-        picture = _Picture(decode(plain), _GREYS, _GREYS[:, 0]) if plain else _decoded(data)
+            shape, lines = png.inflated(plain)
+            if shape and shape[3] == 1 and (indices := png.unfiltered(lines, shape[1])) is None:
+                indices = decode(plain)
+        plain = None if indices is None else plain
+        picture = _decoded(data) if indices is None else _Picture(indices, _GREYS, _GREYS[:, 0])
     except BadImage:
         raise BadImage(Fault.MASK_UNREADABLE) from None
     used = _used(picture.places, len(picture.numbers))

@@ -1,13 +1,17 @@
 """Check a PNG: every chunk's CRC, and all of its compressed data."""
 
 import struct
-import zlib
 
+import numpy as np
+from isal import isal_zlib as zlib  # twice as fast
+
+from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images.common import PNG, Checked, check_pixels, is_upright
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK = struct.Struct(">I4s")
+_FILTERS = bytes(range(5))
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 # The first column, first row and steps of each interlacing pass.
 _ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
@@ -39,7 +43,11 @@ def _chunks(data: bytes) -> tuple[list[bytes], bool]:
 
 
 def check(data: bytes) -> Checked:
-    """Raise `BadImage` unless a PNG is sound.
+    return inflated(data)[0]
+
+
+def inflated(data: bytes) -> tuple[Checked, bytes]:
+    """Raise `BadImage` unless a PNG is sound. Also return its filtered rows, unless it is interlaced.
 
     Undoing the row filters cannot fail, so inflating all rows and seeing their filter types is a full check.
     """
@@ -60,12 +68,19 @@ def check(data: bytes) -> Checked:
                 lines, rest = inflater.decompress(rest, rows * stride), inflater.unconsumed_tail
                 if len(lines) < rows * stride:
                     raise BadImage(Fault.TRUNCATED)
-                if max(lines[::stride]) > 4:
+                if lines[::stride].translate(None, _FILTERS):
                     raise BadImage(Fault.DAMAGED)
         exact = not inflater.decompress(rest, 1) and inflater.eof
-    except zlib.error:
+    except zlib.error:  # type: ignore[misc]
         raise BadImage(Fault.DAMAGED) from None
-    return (PNG, height, width, channels) if plain and exact and bits == 8 and colour in (0, 2) else None
+    is_plain = plain and exact and bits == 8 and colour in (0, 2)
+    return (PNG, height, width, channels) if is_plain else None, b"" if interlaced else lines
+
+
+def unfiltered(lines: bytes, height: int) -> Array | None:
+    """Return the samples of rows that have no filter, as a palette's indices seldom do."""
+    rows = np.frombuffer(lines, np.uint8).reshape(height, -1) if lines else None
+    return None if rows is None or rows[:, 0].any() else rows[:, 1:]
 
 
 def _chunk(kind: bytes, body: bytes) -> bytes:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from shardkit.alphabet import Alphabet
-from shardkit.arrays import Array, code_points, spans
+from shardkit.arrays import Array, code_points, take_spans
 from shardkit.errors import Fault, ManifestError
 from shardkit.manifest import lines
 from shardkit.manifest.rows import Rows
@@ -129,9 +129,7 @@ class Lexicon:
         for at in np.flatnonzero(~is_known).tolist():
             rows.reject(at, Fault.UNKNOWN_ID if is_one[at] else Fault.BAD_LABEL)
         numbers[~is_known] = 0
-        rows.labels = (
-            b"".join(spans(self._text, self._edges[numbers], self._edges[numbers + 1])).decode().split("\n")[:-1]
-        )
+        rows.labels = take_spans(self._text, self._edges[numbers], self._edges[numbers + 1]).decode().split("\n")[:-1]
 
     def cross_check(self, rows: Rows, manifest: str) -> None:
         """An MJSynth name has the cased word and its number, which tells a wrong lexicon."""

@@ -1,9 +1,9 @@
 """Folders that need no list: images with `.gt.txt` files, a folder per class, and images beside their masks."""
 
-import heapq
 import pickle
 import re
 import tempfile
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -20,7 +20,7 @@ from shardkit.text import IMAGE_EXTENSION, counted, excerpt
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 _BLOCK, _SORTED_AT_ONCE, _SAMPLE, _MAX_DEPTH = 4096, 100_000, 5000, 32
 _IMAGE = re.compile(IMAGE_EXTENSION + "$")
-_EXTENSION = re.compile(rf"(?:\.bin|\.nrm)?{IMAGE_EXTENSION}(?=\0)")
+_EXTENSION = re.compile(rf"{IMAGE_EXTENSION}(?=\0)")
 _HIDDEN = (".", "__MACOSX/", "@eaDir/")
 _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
 _MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
@@ -34,46 +34,62 @@ def _batches(names: Iterable[str], size: int = _BLOCK) -> Iterator[list[str]]:
         yield batch
 
 
-def _replay(file: IO[bytes]) -> Iterator[str]:
-    file.seek(0)
-    while batch := pickle.load(file):
-        yield from batch
+def _merged(files: list[IO[bytes]]) -> Iterator[list[str]]:
+    """Merge sorted runs a batch at a time: all that is up to the least of the batches' ends can go."""
+    heads = {file: pickle.load(file) for file in files}
+    while heads:
+        last, merged = min(head[-1] for head in heads.values()), list[str]()
+        for file, head in list(heads.items()):
+            merged += head[: (cut := bisect(head, last))]
+            heads[file] = head[cut:] or pickle.load(file)
+            if not heads[file]:
+                del heads[file]
+        yield sorted(merged)
 
 
-def _sorted(names: Iterator[str]) -> Iterator[str]:
+def _sorted(names: Iterator[str]) -> Iterator[list[str]]:
     """Sort in bounded memory: one folder may hold millions of files."""
     with ExitStack() as stack:
-        runs = []
-        while len(run := sorted(islice(names, _SORTED_AT_ONCE))) == _SORTED_AT_ONCE:
-            file = stack.enter_context(tempfile.TemporaryFile())
-            for batch in chain(_batches(run, 1024), [[]]):
-                pickle.dump(batch, file)
-            runs.append(_replay(file))
-            del run
-        yield from heapq.merge(run, *runs) if runs else run
+        files: list[IO[bytes]] = []
+        for run in map(sorted, _batches(names, _SORTED_AT_ONCE)):
+            if not files and len(run) < _SORTED_AT_ONCE:
+                yield run
+                return
+            files.append(stack.enter_context(tempfile.TemporaryFile()))
+            for batch in chain(_batches(run, 2048), [[]]):
+                pickle.dump(batch, files[-1])
+            files[-1].seek(0)
+            run.clear()
+        yield from _merged(files)
+
+
+def _walk(store: Store, folder: str) -> Iterator[list[str]]:
+    if folder.count("/") > _MAX_DEPTH:
+        raise ManifestError(f"{store.locate(folder)} is over the limit of {_MAX_DEPTH} folders deep. Is it a loop?")
+    for names in _sorted(store.scan(folder)):
+        if "/" not in (joined := "\0" + "\0".join(names)) and "\0." not in joined:
+            yield list(map(folder.__add__, names))
+            continue
+        for name in (name for name in names if not name.startswith(_HIDDEN)):
+            yield from _walk(store, folder + name) if name[-1] == "/" else [[folder + name]]
 
 
 def walk(store: Store, folder: str = "") -> Iterator[str]:
     """Yield the files below a folder in code-point order, less hidden ones."""
-    if folder.count("/") > _MAX_DEPTH:
-        raise ManifestError(f"{store.locate(folder)} is over the limit of {_MAX_DEPTH} folders deep. Is it a loop?")
-    for name in _sorted(store.scan(folder)):
-        if name.startswith(_HIDDEN):
-            continue
-        if name[-1] == "/":
-            yield from walk(store, folder + name)
-        else:
-            yield folder + name
+    return chain.from_iterable(_walk(store, folder))
 
 
 def _unlabelled(paths: Iterable[str]) -> Iterator[Rows]:
     first = 1
-    for batch in _batches(filter(_IMAGE.search, paths)):
+    for batch in _batches(paths):
+        if len(_EXTENSION.findall("\0".join([*batch, ""]))) < len(batch):
+            batch = list(filter(_IMAGE.search, batch))
         yield Rows(batch, [""] * len(batch), range(first, first := first + len(batch))).storable()
 
 
 def _label_files(images: list[str]) -> list[str]:
-    return [f"{stem}.gt.txt" for stem in _EXTENSION.sub("", "\0".join([*images, ""])).split("\0")[:-1]]
+    stems = _EXTENSION.sub("", "\0".join([*images, ""])).replace(".bin\0", "\0").replace(".nrm\0", "\0")
+    return stems.replace("\0", ".gt.txt\0").split("\0")[:-1]
 
 
 def with_label_files(blocks: Iterable[Rows], root: Root, parsing: Parsing) -> Iterator[Rows]:
@@ -86,7 +102,7 @@ def with_label_files(blocks: Iterable[Rows], root: Root, parsing: Parsing) -> It
                 rows.reject(at, Fault.NO_LABEL)
                 continue
             witnesses = witnesses or [names[at]]
-            text = lines.decode_whole(data, root.store.locate(names[at]), parsing.encoding)
+            text = lines.decode_whole(data, names[at], parsing.encoding)
             rows.labels[at] = label = text.removesuffix("\n").removesuffix("\r")
             if "\n" in label or len(data) > lines.MAX_LINE:
                 rows.labels[at] = ""
@@ -114,8 +130,10 @@ def _text_files(store: Store, root: Root, parsing: Parsing, remarks: list[str]) 
 
 def _classes(store: Store) -> Iterator[Rows]:
     for rows in _unlabelled(walk(store)):
-        rows.labels = [path[: max(0, path.find("/"))] for path in rows.paths]
-        rows.faults = {at: Fault.NO_LABEL for at, label in enumerate(rows.labels) if not label} | rows.faults
+        rows.labels = [path.partition("/")[0] if "/" in path else "" for path in rows.paths]
+        for at, label in enumerate(rows.labels) if "" in rows.labels else ():
+            if not label:
+                rows.reject(at, Fault.NO_LABEL)
         yield rows
 
 

@@ -127,13 +127,13 @@ class Census:
     def _take_text(self, rows: Rows) -> None:
         labels = rows.good_labels()
         joined = "\0" + "\0".join(labels) + "\0"
-        points = code_points(joined).astype(np.intp)
-        if self._allowed is not None and not self._allowed[points].all():
+        points = np.frombuffer(joined.encode(), np.uint8) if joined.isascii() else code_points(joined)
+        if self._allowed is not None and not self._allowed.take(points).all():
             points = code_points("\0".join(rows.labels))
             for at in np.unique(np.cumsum(points == 0)[~self._allowed[points]]).tolist():
                 rows.reject(at, Fault.UNKNOWN_CHARACTER)
             return self._take_text(rows)
-        self._seen[points] = True
+        self._seen.put(points, True)
         self._rows += len(labels)
         self._empty += labels.count("")
         if " " in joined:

@@ -9,7 +9,7 @@ from io import BufferedReader
 from itertools import chain, islice
 from typing import IO, cast
 
-from shardkit import index
+from shardkit import catalog
 from shardkit.errors import ManifestError, UsageError
 from shardkit.manifest import database, folders, lines, lists
 from shardkit.manifest.roots import count_present
@@ -24,14 +24,16 @@ _JSON_START = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"')
 _MAX_TOP = 100_000
 
 
-def _is_folder(home: Store, file: str, location: str) -> bool:
-    location = location.partition("::")[0]  # in an archive, the member
-    if location.lower().endswith((".zip", ".tar", "/")):
+def _is_folder(home: Store, file: str, location: str, options: Options) -> bool:
+    member = location.partition("::")[0]  # in an archive
+    if member.lower().endswith((".zip", ".tar", "/")):
         return True
     if home.is_local:
         return os.path.isdir(f"{home.url}/{file}")
+    if re.search(r"\.[A-Za-z]{2,8}$|\?", member):
+        return False
     # In a bucket a folder is a name that no object has.
-    return "." not in location.rpartition("/")[2] and not count_present(home, [file])
+    return connect_images(location, options).exists(catalog.NAME) or not count_present(home, [file])
 
 
 class Input:
@@ -43,9 +45,9 @@ class Input:
         self.sha256: str | None = None  # of a list's bytes, once it is read
         self._top: list[str] = []
         self.home, self._file = connect_parent(location, options)
-        if _is_folder(self.home, self._file, os.fspath(location)):
+        if _is_folder(self.home, self._file, os.fspath(location), options):
             self.home, self._file = connect_images(location, options), ""
-            if self.home.exists(index.NAME):
+            if self.home.exists(catalog.NAME):
                 self.stored = StoredRows(self.home, split)
             else:
                 self._look_inside(parsing)

@@ -118,7 +118,7 @@ _MXNET_PATH = r"\t(?P<path>[^\t\n]*[^\t\n0-9 ]) *+\t*+"
 PATTERNS = {
     "mjsynth": Pattern(
         "an MJSynth list: the label is the word in the file name",
-        r"(?P<path>(?:[^\n/\\]*+[/\\])*+\d++_(?P<label>[^_\n]++)_(?P<n>\d++)\.(?i:jpe?g|png))"
+        r"(?P<path>(?>.*/|)(?:|.*\\)[0-9]++_(?P<label>[^_\n]++)_(?P<n>[0-9]++)\.(?i:jpe?g|png))"
         r"(?:[ \t,;]++(?P=n))?[ \t]*+",
         "text",
         is_plausible=_is_lexicon_list,
@@ -130,7 +130,10 @@ PATTERNS = {
         _finish_icdar,
     ),
     "mlt": Pattern(
-        "an MLT word list: path, script, text", rf"(?P<path>[^,\n]++),(?:{_SCRIPTS}),(?P<label>[^\n]*+)", "text"
+        "an MLT word list: path, script, text",
+        rf"(?P<path>[^,\n]++),(?:{_SCRIPTS}),(?P<label>[^\n]*+)",
+        "text",
+        is_plausible=lambda rows: len(rows) < 3 or not all(label.endswith(",") for label in rows.labels),
     ),
     "iam": Pattern(
         "an IAM list, with its err rows; --dialect iam-ok leaves those out",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.arrays import Array, pick
-from shardkit.index import Index
+from shardkit.catalog import Index
 from shardkit.storage.survey import normalised
 from shardkit.text import redact
 

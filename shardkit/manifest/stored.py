@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardkit.catalog import choose_split, load_index
 from shardkit.errors import ManifestError
-from shardkit.index import choose_split, load_index
 from shardkit.manifest.places import Origin, origins_of, spell
 from shardkit.manifest.rows import Listing, Rows
 from shardkit.shards import ShardSet, entries_of

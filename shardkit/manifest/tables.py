@@ -67,7 +67,7 @@ def _head(sample: Sample, separator: str) -> tuple[list[str], int]:
 
 
 def _unquoted(cells: list[str]) -> list[str]:
-    return [cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in cells]
+    return [cell[1:-1].replace('""', '"') if '"' in cell and cell[0] == '"' else cell for cell in cells]
 
 
 def _unquote(rows: Rows) -> Rows:
@@ -104,7 +104,7 @@ class _Table:
         other = rf"(?:{either}[^{sep}\n]*+)"
         cells = [other] * (max(path, label) + 1)
         named = rf'(?!""){_QUOTED}|(?!")' if is_quoted else ""
-        cells[path] = rf" *+(?P<path>{named}[^{sep}\n]*[^{sep}\s]) *+"
+        cells[path] = rf" *+(?P<path>{named}(?:[^{sep}\n]++(?<! )|[^{sep}\n]*[^{sep} \n])) *+"
         cells[label] = r"(?P<label>[^\n]*+)" if self._takes_rest and not is_quoted else rf"(?P<label>{other})"
         rest = self._count - len(cells)
         return (sep + self._gap).join(cells) + rf"(?:{sep}{self._gap}{other}){{0,{rest}}}+" * (rest > 0) + f"{sep}*+"
@@ -217,8 +217,9 @@ def read(name: str, sample: Sample, blocks: Iterator[Block], separator: str, par
     if separator == "\t" and not header and has_sizes and columns[0].names_images and parsing.label_column is None:
         parsing = replace(parsing, label_column=2)  # PaddleOCR's path, label, width, height
     choice = choose(name, columns, parsing)
-    # Where even the header has a space after each separator, it is no part of a label.
-    is_spaced = header and separator != "\t" and separator + " " in sample.lines[start - 1]
+    # Where the header, or else every row, has a space after the separator, it is no part of a label.
+    spaced = [sample.lines[start - 1]] if header else lines
+    is_spaced = separator != "\t" and all(re.match(rf"[^{separator}]*+[{separator}] ", line) for line in spaced)
     table = _Table(name, separator, " ?+" if is_spaced else "", count, choice, bool(header))
     quotes_paths, quotes_labels = (
         _is_always_quoted(sample.with_image or lines, separator, column) for column in choice[:2]

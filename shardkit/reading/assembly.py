@@ -16,6 +16,7 @@ from shardkit.reading.canvas import Allocate, Canvas
 from shardkit.reading.geometry import Geometry
 from shardkit.reading.labels import Labelling
 from shardkit.reading.options import Transform
+from shardkit.reading.stages import DECODE, IDLE, READ, TRANSFORM, Stopwatch
 from shardkit.reading.transforms import Item, SampleFailure, checked_result
 from shardkit.shards import Records, parts_of
 
@@ -71,7 +72,9 @@ class Assembler:
     def _masks(self, task: Task, records: list[bytes]) -> Iterator[Array]:
         return map(masks.decode, parts_of(records, task.entries, "mask") if self.members[0][1].has_masks else ())
 
-    def _transformed(self, task: Task, records: list[bytes], strings: list[str]) -> Iterator[Item]:
+    def _transformed(
+        self, task: Task, records: list[bytes], strings: list[str], stopwatch: Stopwatch
+    ) -> Iterator[Item]:
         """Yield what the transform makes of each sample, and put its texts in `strings`."""
         assert self.transform
         bits = np.random.Philox(key=0)
@@ -91,6 +94,7 @@ class Assembler:
             )
             if (mask := next(stored_masks, None)) is not None:
                 item["mask"] = mask
+            stopwatch.enter(TRANSFORM)
             try:
                 made = checked_result(self.transform(item, rng), self.geometry.channels, kind, mask is not None)
                 if (text := str(made.get("text", strings[at]))) != strings[at]:
@@ -98,14 +102,17 @@ class Assembler:
                     self._labels(self.members[task.sources[at]][1].normalise([text]))  # to fail with this sample
             except Exception as error:
                 raise SampleFailure(at, traceback.format_exc(), error) from None
+            stopwatch.enter(DECODE)
             kind = made["image"].dtype
             yield made
 
-    def _pixels(self, task: Task, strings: list[str], allocate: Allocate) -> Batch:
+    def _pixels(self, task: Task, strings: list[str], allocate: Allocate, stopwatch: Stopwatch) -> Batch:
         """Return a task's images and masks, and their widths before padding."""
+        stopwatch.enter(READ)
         entries, records = task.entries, self._records(task)
+        stopwatch.enter(DECODE)
         if self.transform:
-            made = list(self._transformed(task, records, strings))
+            made = list(self._transformed(task, records, strings, stopwatch))
             images, own_masks = [one["image"] for one in made], (one["mask"] for one in made)
             heights, widths = np.array([image.shape[:2] for image in images]).T
             canvas = Canvas(self.geometry, heights, widths, images[0].dtype, self.channels_first, allocate)
@@ -126,12 +133,13 @@ class Assembler:
             return {"label": np.fromiter(map(labelling.class_id, strings), np.int32)}
         return dict(zip(("label", "label_length"), labels.encode(self._exact, strings, self.label_width), strict=True))
 
-    def __call__(self, task: Task, allocate: Allocate = np.empty) -> Batch:
+    def __call__(self, task: Task, allocate: Allocate = np.empty, stopwatch: Stopwatch | None = None) -> Batch:
         """Return a task's fields. The image is the only array that comes from `allocate`."""
+        stopwatch = stopwatch or Stopwatch()
         strings = texts(task.labels, task.entries["label_length"])
         batch: Batch = {"index": task.indices, "source": task.sources}
         if "image" in self.fields or "mask" in self.fields or self.transform:
-            batch |= self._pixels(task, strings, allocate)
+            batch |= self._pixels(task, strings, allocate, stopwatch)
         else:
             batch["width"] = self.geometry.widths(task.entries["height"], task.entries["width"])
         batch["width"] = batch["width"].astype(np.int32)
@@ -139,6 +147,7 @@ class Assembler:
             task, lambda member, at: self.members[member][1].normalise(pick(strings, at.tolist()))
         )
         batch |= self._labels(batch["text"])
+        stopwatch.enter(IDLE)
         return {name: value for name, value in batch.items() if name in (*self.fields, "label_length")}
 
     def split(self, task: Task, whole: Batch) -> Iterator[Batch]:

@@ -12,9 +12,9 @@ import numpy as np
 from shardkit import sidecar
 from shardkit.alphabet import Alphabet
 from shardkit.arrays import Array, bounds
+from shardkit.catalog import Index, choose_split, load_index
 from shardkit.errors import UsageError
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.index import Index, choose_split, load_index
 from shardkit.options import one_of
 from shardkit.reading.feed import Feed
 from shardkit.reading.labels import Labelling

@@ -9,8 +9,8 @@ import numpy as np
 
 from shardkit.alphabet import Alphabet
 from shardkit.arrays import Array, bounds, code_points, lengths
+from shardkit.catalog import Index
 from shardkit.errors import LabelError
-from shardkit.index import Index
 from shardkit.text import excerpt
 
 UNKNOWN = -1

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from shardkit.catalog import choose_split, load_index
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.index import choose_split, load_index
 from shardkit.reading.labels import Labelling
 from shardkit.shards import ShardSet
 from shardkit.sidecar import strings

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from shardkit import machine
 from shardkit.arrays import T
 from shardkit.errors import TransformError, UsageError, WorkerError
 from shardkit.options import whole
 from shardkit.reading.assembly import Assembler, Batch, Task
+from shardkit.reading.blame import Blame
 from shardkit.reading.options import Fields, arrange
 from shardkit.reading.order import Step
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import Planner
 from shardkit.reading.transforms import SampleFailure
 from shardkit.reading.worker import CHANNELS
+from shardkit.stalls import Watchdog, stall_seconds
 
 PEEK = 8  # a loop that ends within this many batches is no pass
 _SMALL_BYTES = 4_000_000  # a dataset that is decoded before a worker would have started
@@ -30,10 +33,8 @@ Position = tuple[int, int]  # epoch, step
 
 
 def _usable_cores() -> int:
-    from joblib import cpu_count  # it knows about affinity and containers' quotas
-
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(cpu_count()) // max(1, int(neighbours) if neighbours.isdigit() else 1))
+    return max(1, machine.usable_cores() // max(1, int(neighbours) if neighbours.isdigit() else 1))
 
 
 def as_numpy(name: str, value: Any) -> Any:
@@ -54,7 +55,9 @@ class Loader:
         self._assembler = planner.assembler(channels_first)
         self._finish = partial(_finish, self._assembler, convert, planner.options.fields)
         # Between passes the workers stay, with the next epoch's first batches ready.
-        self._parked: dict[Position, Pipeline] = {}
+        self._parked: tuple[Position, Pipeline] | None = None
+        self.blame, seconds = Blame(planner), stall_seconds()
+        self.watchdog = Watchdog(self.blame.stall, seconds, least=seconds / 6, grace=3 * seconds)
         self._live: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         weakref.finalize(self, _close_all, self._live)
         self.seek(planner.options.epoch, planner.options.start_step)
@@ -118,15 +121,20 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers now. Otherwise they stop when a loop breaks or the loader is dropped."""
-        self._parked.clear()
+        self._parked = None
         _close_all(self._live)
 
-    def _clear_parked(self) -> None:
-        while self._parked:
-            self._parked.popitem()[1].close()
+    def _park(self, parked: tuple[Position, Pipeline] | None) -> None:
+        if self._parked:
+            self._parked[1].close()
+        self._parked = parked
 
     def _start(self, position: Position) -> Pipeline:
-        self._clear_parked()
+        """Return the parked pipeline if it is at this position and still good, or else a new one."""
+        if self._parked and self._parked[0] == position and self._parked[1].is_current():
+            (_, pipeline), self._parked = self._parked, None
+            return pipeline
+        self._park(None)
         options, order = self.planner.options, self.planner.order
         workers = options.workers
         if workers is None:
@@ -138,7 +146,7 @@ class Loader:
         self._live.add(pipeline)
         return pipeline
 
-    def _blame(self, task: Task, failure: SampleFailure) -> TransformError:
+    def _failure(self, task: Task, failure: SampleFailure) -> TransformError:
         entry = task.entries[failure.position]
         path = self.planner.members[task.sources[failure.position]].path(entry["shard"], entry["record"])
         return TransformError(
@@ -150,7 +158,7 @@ class Loader:
             return get()
         except SampleFailure as failure:
             assert task
-            raise self._blame(task, failure) from failure.cause
+            raise self._failure(task, failure) from failure.cause
         except WorkerError:
             for member in self.planner.members:
                 member.shards.confirm_present()  # it may have died of a shard that was cut
@@ -163,20 +171,19 @@ class Loader:
 
     def _batches(self, start: Position) -> Generator[Any, None, None]:
         """Yield the rest of an epoch. The workers stop if it is not read to its end."""
-        pipeline = self._parked.pop(start, None)
-        if pipeline and not pipeline.is_current():
-            pipeline.close()
-            pipeline = None
-        pipeline, left = pipeline or self._start(start), len(self) - start[1]
+        self.blame.pipeline = pipeline = self._start(start)
+        left = total = len(self) - start[1]
         try:
-            while left:
-                task, future = pipeline.take()
-                batches = self._result(task, future.result)[::-1]
-                while batches:
-                    if not (left := left - 1):
-                        self._clear_parked()
-                        self._parked[start[0] + 1, 0] = pipeline
-                    yield batches.pop()
+            with self.watchdog as watchdog:
+                while left:
+                    watchdog.begin_wait(is_first=left == total)
+                    task, future = pipeline.take()
+                    batches = self._result(task, future.result)[::-1]
+                    watchdog.end_wait()
+                    while batches:
+                        if not (left := left - 1):
+                            self._park(((start[0] + 1, 0), pipeline))
+                        yield batches.pop()
         finally:
             if left:
                 pipeline.close()

@@ -6,9 +6,11 @@ import queue
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -17,6 +19,7 @@ from shardkit.errors import UsageError
 from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.buffers import Buffers
 from shardkit.reading.canvas import Allocate
+from shardkit.reading.stages import IDLE, READ, Stopwatch, spent
 from shardkit.reading.worker import Channel, spawn
 
 _JOIN_SECONDS = 2
@@ -42,7 +45,9 @@ class Pipeline:
         self._finish, self._buffers = finish, Buffers(spare=depth)
         self._is_closed, self._owner = False, os.getpid()
         self._transform, self._snapshot = assembler.transform, _snapshot(assembler.transform)
-        builders: list[Build] = [] if workers else [assembler]
+        self._fetcher, self._stopwatches = Stopwatch(), [] if workers else [Stopwatch()]
+        self.awaited: Task | None = None  # the last that was taken
+        builders: list[Build] = [partial(assembler, stopwatch=own) for own in self._stopwatches]
         try:
             setup = cloudpickle.dumps(assembler) if workers else b""
         except Exception as error:
@@ -50,7 +55,8 @@ class Pipeline:
                 f"the transform cannot be sent to workers ({error}); workers=0 runs it in this process"
             ) from error
         for _ in range(workers):
-            process, channels = spawn(setup)
+            process, channels, stopwatch = spawn(setup)
+            self._stopwatches.append(stopwatch)
             self._processes.append(process)
             builders += channels
         self._threads = [threading.Thread(target=self._feed, args=(build,), daemon=True) for build in builders]
@@ -69,9 +75,11 @@ class Pipeline:
             task, future = None, Future[list[Any]]()
             try:
                 with self._turn:
+                    self._fetcher.enter(READ)
                     try:
                         task = next(self._tasks)
                     finally:
+                        self._fetcher.enter(IDLE)
                         self._ready.put((task, future))
                 future.set_result(self._finish(task, build(task, self._buffers.allocate)))
             except BaseException as error:
@@ -80,13 +88,23 @@ class Pipeline:
         if isinstance(build, Channel):
             build.close()
 
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def spent(self) -> Counter[int]:
+        """Return the seconds that each stage has taken so far."""
+        return spent(self._stopwatches, self._fetcher)
+
     def is_current(self) -> bool:
         """Say whether what is ready is still good: this is no forked copy, and the transform has not changed."""
         return self._owner == os.getpid() and self._snapshot == _snapshot(self._transform)
 
     def take(self) -> tuple[Task | None, "Future[list[Any]]"]:
         """Return the next task and its result. The task is None if planning it failed."""
+        self.awaited = None
         item = self._ready.get()
+        self.awaited = item[0]
         self._room.release()
         return item
 

@@ -74,6 +74,7 @@ class Planner:
         self._cache = DiskCache(options.cache, options.cache_size) if options.cache else None
         reads_records = self.decodes or options.transform
         self._fetches = bool(reads_records and (shuffle == "blocks" or not is_local or self._cache))
+        self.fetching: tuple[Member, list[int]] = members[0], []  # the shards last asked for
         self._first_samples = bounds(np.array(table.counts))
         self._first_shards = bounds(np.array([len(member.shards.names) for member in members]))
         self._shard_starts = np.concatenate([member.shards.starts[:-1] for member in members])
@@ -130,6 +131,7 @@ class Planner:
         ):
             if len(own):
                 entries, cache = self.table.entries.take(own), self._cache
+                self.fetching = member, np.unique(entries["shard"]).tolist()
                 gap = min(_GAP * self.order.sample_bytes, 100_000)
                 try:
                     records += member.shards.fetch(

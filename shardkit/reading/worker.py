@@ -23,8 +23,10 @@ import numpy as np
 from shardkit.arrays import Array
 from shardkit.errors import ShardkitError, WorkerError
 from shardkit.processes import WORKER_ENVIRONMENT, die_with
+from shardkit.reading import stages
 from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.canvas import Allocate
+from shardkit.reading.stages import Stopwatch
 from shardkit.reading.transforms import SampleFailure
 
 # Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
@@ -64,9 +66,9 @@ def _portable(error: BaseException | None) -> BaseException | None:
     return copy
 
 
-def _answer(assembler: Assembler, task: Task, memory: _SharedMemory) -> bytes:
+def _answer(assembler: Assembler, task: Task, memory: _SharedMemory, stopwatch: Stopwatch) -> bytes:
     try:
-        batch = assembler(task, memory.allocate)
+        batch = assembler(task, memory.allocate, stopwatch)
     except SampleFailure as failure:
         return bytes(cloudpickle.dumps(SampleFailure(failure.position, failure.trace, _portable(failure.cause))))
     except ShardkitError as error:
@@ -78,10 +80,11 @@ def _answer(assembler: Assembler, task: Task, memory: _SharedMemory) -> bytes:
     return pickle.dumps(batch, 5)
 
 
-def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
+def serve(parent: int, setup: int, clock: int, channels: list[tuple[int, int]]) -> None:
     die_with(parent)
     os.nice(5)  # the training loop, when it wakes, must not wait for a core
     memories = {Connection(socket): _SharedMemory(memory) for socket, memory in channels}
+    stopwatch = Stopwatch(mmap.mmap(clock, stages.SIZE))
     assembler: Assembler
     failure = b""
     try:
@@ -97,7 +100,7 @@ def serve(parent: int, setup: int, channels: list[tuple[int, int]]) -> None:
             ready = wait(turns)
             connection = next(one for one in turns if one in ready)
             task = connection.recv()
-            connection.send_bytes(failure or _answer(assembler, task, memories[connection]))
+            connection.send_bytes(failure or _answer(assembler, task, memories[connection], stopwatch))
             turns.remove(connection)
             turns.append(connection)
     except (EOFError, OSError):
@@ -137,11 +140,13 @@ class Channel:
         return batch
 
 
-def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel]]:
+def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel], Stopwatch]:
     """Start a worker with a pickled assembler."""
     pipes, memories = [Pipe() for _ in range(CHANNELS)], [_memory_file() for _ in range(CHANNELS)]
     theirs = [(far.fileno(), memory) for (_, far), memory in zip(pipes, memories, strict=True)]
-    with open(_memory_file(), "wb") as file:
+    with open(_memory_file(), "wb") as file, open(_memory_file(), "r+b") as clock:
+        clock.truncate(stages.SIZE)
+        stopwatch = Stopwatch(mmap.mmap(clock.fileno(), stages.SIZE))
         file.write(setup)
         file.flush()
         process = subprocess.Popen(
@@ -150,12 +155,13 @@ def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel]]:
                 "-P",
                 "-c",
                 _BOOT,
-                json.dumps([list(map(str, sys.path)), os.getpid(), file.fileno(), theirs]),
+                json.dumps([list(map(str, sys.path)), os.getpid(), file.fileno(), clock.fileno(), theirs]),
             ],
             stdin=subprocess.DEVNULL,
-            pass_fds=[file.fileno(), *(fd for pair in theirs for fd in pair)],
+            pass_fds=[file.fileno(), clock.fileno(), *(fd for pair in theirs for fd in pair)],
             env={**os.environ, **WORKER_ENVIRONMENT},
         )
     for _, far in pipes:
         far.close()
-    return process, [Channel(process, near, memory) for (near, _), memory in zip(pipes, memories, strict=True)]
+    channels = [Channel(process, near, memory) for (near, _), memory in zip(pipes, memories, strict=True)]
+    return process, channels, stopwatch

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.catalog import Shard, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats import FORMATS
-from shardkit.index import Shard, sidecar_name
 from shardkit.storage import PRIVATE
 from shardkit.writing.gather import Finished
 from shardkit.writing.job import Job

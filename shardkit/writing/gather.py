@@ -9,9 +9,9 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from shardkit.arrays import Array, bounds, cache_sized, spans, take_spans
+from shardkit.catalog import Shard, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats import FORMATS
-from shardkit.index import Shard, sidecar_name
 from shardkit.sidecar import Columns, SidecarBuilder
 from shardkit.storage.base import Range
 from shardkit.writing.cutting import ORDER, Assignment, Stretch, part_name

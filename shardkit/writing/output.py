@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from shardkit import index as index_file
+from shardkit import catalog
+from shardkit.catalog import Index, Run, offsets_name
 from shardkit.errors import Fault, OutputError
-from shardkit.index import Index, Run, offsets_name
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
 from shardkit.text import excerpt
@@ -20,7 +20,7 @@ STATE = "run.json"
 def refuse_occupied(out: Store) -> None:
     """Refuse a folder that holds something other than a dataset."""
     names = [name for name in out.list() if not name.startswith(".") and name != "lost+found"]
-    if names and index_file.NAME not in names and PRIVATE not in names:
+    if names and catalog.NAME not in names and PRIVATE not in names:
         raise OutputError(
             f"{out} holds other files, such as {excerpt(min(names))}. Choose an empty folder, "
             "or give --overwrite to write beside them; they will not be removed."
@@ -106,7 +106,7 @@ class Output:
         splits, stale = index.swap["splits"], index.swap["remove"]
         own = re.compile(rf"({PRIVATE}/)?(rejects-)?({'|'.join(map(re.escape, splits))})[-.][\w.]+")
         if not all(map(own.fullmatch, stale)) or "/" in "".join(splits):
-            raise OutputError(f"{self._store.locate(index_file.NAME)} is damaged: it names files outside the dataset.")
+            raise OutputError(f"{self._store.locate(catalog.NAME)} is damaged: it names files outside the dataset.")
         for split in splits:
             self._store.move([(f"{work_folder(split)}/{name.rpartition('/')[2]}", name) for name in index.files(split)])
         self._store.remove(stale)

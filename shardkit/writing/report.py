@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shardkit.index import Run, Shard
+from shardkit.catalog import Run, Shard
 from shardkit.storage import PRIVATE, Store
 from shardkit.text import counted, human_size
 from shardkit.writing.rejects import Reject

@@ -13,20 +13,21 @@ from shardkit.arrays import Array
 from shardkit.writing.attempt import Attempt
 from shardkit.writing.cutting import Assignment, Cutter, part_name
 from shardkit.writing.gather import REJECT, Finished, gather
-from shardkit.writing.job import KEY_END, count_below, order_keys
+from shardkit.writing.job import KEY_END, count_below, order_keys, shard_name
 from shardkit.writing.parts import encode
 from shardkit.writing.rejects import too_many
 from shardkit.writing.shares import Share
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Spool
-from shardkit.writing.workers import Pool, Task
+from shardkit.writing.waiting import Waiting
+from shardkit.writing.workers import Task
 
 
 def rejects_of(chain: list[Finished]) -> Array:
     return np.concatenate([np.empty(0, REJECT), *(finished.rejects for finished in chain)])
 
 
-def _interleaved(gathers: list[Task], encodes: Iterator[Task]) -> Iterator[Task]:
+def _interleaved(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[Task]:
     """Start the long tasks early, but not all at once: together they would only wait for the disk."""
     for task in gathers:
         yield task
@@ -54,7 +55,7 @@ class Tally:
 
 @dataclass
 class Rounds:
-    pool: Pool
+    waiting: Waiting
     attempt: Attempt
     share: Share
     spool: Spool
@@ -81,7 +82,16 @@ class Rounds:
         for number, selection in enumerate(selection for rows in tasks for selection in self.spool.select(rows)):
             name = part_name(round, number)
             source = self.sources[selection.source]
+            self.waiting.expect(
+                number, f"storage, reading {source.shards.store if source.shards else source.root}", selection.source
+            )
             yield number, encode, (self.job, source, selection, self.job.work(name), name in self.attempt.parts)
+
+    def _gather(self, assignment: Assignment) -> Task:
+        job = self.job
+        name = shard_name(job.split, job.first_shard + assignment.first_shard, job.layout.format)
+        self.waiting.expect(name, f"storage, writing {job.out.locate(name)}")
+        return name, gather, (job, assignment)
 
     def _tally(self, receipt: Array) -> None:
         if self._start:
@@ -106,10 +116,9 @@ class Rounds:
     def _phase(self, assignments: list[Assignment], encodes: Iterator[Task]) -> dict[int, Array]:
         """Run tasks to their end. Return the receipts by part number."""
         receipts = {}
-        gathers: list[Task] = [(None, gather, (self.job, assignment)) for assignment in assignments]
-        with closing(self.pool.run(_interleaved(gathers, encodes))) as results:
+        with closing(self.waiting.results(_interleaved(map(self._gather, assignments), encodes))) as results:
             for number, result in results:
-                if number is None:
+                if isinstance(result, Finished):
                     self._record(result)
                 else:
                     receipts[number] = result

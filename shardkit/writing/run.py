@@ -11,9 +11,9 @@ import numpy as np
 
 from shardkit import __version__, progress, sidecar
 from shardkit.arrays import Array
+from shardkit.catalog import Index, Run, Shard, Split
 from shardkit.errors import OutputError, UsageError
 from shardkit.images.mask_rule import MaskRule
-from shardkit.index import Index, Run, Shard, Split
 from shardkit.options import tolerated_rejects
 from shardkit.storage import PRIVATE
 from shardkit.writing import rejects, vocabulary
@@ -28,6 +28,7 @@ from shardkit.writing.settings import Settings, copied_holdout
 from shardkit.writing.shares import Division, Share
 from shardkit.writing.spool import Spool
 from shardkit.writing.trial import Trial, try_rows
+from shardkit.writing.waiting import Waiting
 from shardkit.writing.workers import Pool
 
 logger = logging.getLogger("shardkit")
@@ -121,11 +122,15 @@ class Writer:
             )
         done = sum(len(one.rejects) + sum(shard.count for shard in one.shards) for one in chains)
         self._pool.start_if_worthwhile((rows - done) * trial.seconds_per_row)
-        with self._pool, progress.bar("Writing", settings.quiet, rows, done) as bar:
+        with (
+            self._pool,
+            progress.bar("Writing", settings.quiet, rows, done) as bar,
+            Waiting(self._pool, spool.manifests) as waiting,
+        ):
             tally = Tally(spool, self._tolerated(index, division), rejects_of(chains), bar)
             for attempt, share in zip(attempts, division.shares, strict=True):
                 if share.count:
-                    Rounds(self._pool, attempt, share, spool, trial.sources, tally).run()
+                    Rounds(waiting, attempt, share, spool, trial.sources, tally).run()
         report = self._commit(index, attempts, division.shares)
         return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
 

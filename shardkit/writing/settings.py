@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from shardkit.catalog import Index
 from shardkit.errors import UsageError
 from shardkit.images import Recipe
 from shardkit.images.mask_rule import MaskRule
-from shardkit.index import Index
 from shardkit.manifest import Manifest
 from shardkit.options import STORES, Holdout, Layout, ShardSize, one_of, parse_size
 

@@ -7,8 +7,8 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from shardkit.arrays import Array, hashes, scramble
+from shardkit.catalog import Index
 from shardkit.errors import Fault, OutputError
-from shardkit.index import Index
 from shardkit.manifest.places import origins_of, spell
 from shardkit.options import Holdout
 from shardkit.shards import ShardSet

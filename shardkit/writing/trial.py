@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardkit.arrays import Array, scramble
+from shardkit.arrays import Array, scattered
 from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.manifest.places import file_names
@@ -43,13 +43,6 @@ class Trial:
         return file_names(good, source.drop_prefix)
 
 
-def _spread(start: int, stop: int, count: int) -> Array:
-    """Pick about `count` numbers, one from each equal stretch, at a place that follows no pattern in the manifest."""
-    edges = np.unique(np.linspace(start, stop, count + 1).astype(np.int64))
-    rows: Array = edges[:-1] + (scramble(edges[:-1], "trial") % np.diff(edges).astype(np.uint64)).astype(np.int64)
-    return rows
-
-
 def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
     """Read a few images of each manifest; more if none is good. The good ones become its witnesses."""
     trial, started, tried = Trial([]), time.process_time(), 0
@@ -59,11 +52,11 @@ def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
         chosen = None if is_chosen[start:stop].all() else np.flatnonzero(is_chosen[start:stop]) + start
         rows = stop - start if chosen is None else len(chosen)
         tries = [
-            _spread(start, stop, count) if chosen is None else chosen[_spread(0, rows, count)]
+            scattered(start, stop, count) if chosen is None else chosen[scattered(0, rows, count)]
             for count in (min(max(rows // 400, 4), 64), 64, 1024)
         ]
         # Where the only new rows of a grown manifest are bad, the stored ones can be witnesses.
-        for some in [*tries, *([] if chosen is None else [_spread(start, stop, 64)])] if rows else ():
+        for some in [*tries, *([] if chosen is None else [scattered(start, stop, 64)])] if rows else ():
             for selection in spool.select(some[~np.isin(some, list(faults))]):
                 witnesses += trial.take(source, selection, recipe, faults)
             if witnesses:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from shardkit.catalog import Index
 from shardkit.errors import ManifestError, OutputError, UsageError
-from shardkit.index import Index
 from shardkit.manifest import Manifest
 from shardkit.manifest.codes import Charset
 from shardkit.manifest.labels import are_class_ids

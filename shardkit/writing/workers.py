@@ -18,6 +18,7 @@ import joblib
 import psutil
 from joblib.externals.loky import ProcessPoolExecutor
 
+from shardkit import machine
 from shardkit.errors import ShardkitError, WorkerError
 from shardkit.processes import WORKER_ENVIRONMENT, die_with
 from shardkit.storage import Files
@@ -70,7 +71,7 @@ def _deaf_children() -> Iterator[None]:
 
 
 @contextmanager
-def _processes(count: int, stores: Sequence[Files]) -> Iterator[Submit]:
+def _processes(count: int, stores: Sequence[Files], pids: list[int]) -> Iterator[Submit]:
     executor: Any
     if all(store.is_local for store in stores) and _can_fork():
         executor = futures.ProcessPoolExecutor(count, get_context("fork"), _start_worker, (os.getpid(),))
@@ -83,6 +84,7 @@ def _processes(count: int, stores: Sequence[Files]) -> Iterator[Submit]:
         with _deaf_children(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             for _ in range(count):
                 executor.submit(_load, stores)
+        pids += executor._processes
         yield executor.submit
     finally:
         # Killed first, and wound up only once it has noticed: its own `kill_workers` races with its queue.
@@ -101,12 +103,13 @@ class Pool(ExitStack):
         super().__init__()
         self._workers, self._cluster, self._stores = workers, cluster, stores
         self._parallel: Any = None
+        self.pids: list[int] = []
 
     def start(self) -> None:
         """Bring up the workers, without waiting for them."""
         if self._parallel or not all(store.is_shareable for store in self._stores):
             return
-        count = self._workers or joblib.cpu_count()
+        count = self._workers or machine.usable_cores()
         if count == 1 and not self._cluster:
             return
         if self._cluster:
@@ -114,7 +117,7 @@ class Pool(ExitStack):
 
             submit, count = self.enter_context(connected(self._cluster))
         else:
-            submit = self.enter_context(_processes(count, self._stores))
+            submit = self.enter_context(_processes(count, self._stores, self.pids))
         # With one job, joblib would run the tasks here.
         options = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "3*n_jobs"}
         self._parallel = self.enter_context(joblib.Parallel(max(2, count), Backend(submit), **options))

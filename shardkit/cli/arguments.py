@@ -1,63 +1,22 @@
-"""The command line. Heavy modules load only once a command needs them."""
+"""Each command's options. One that is not given stays out, so that the defaults live in the Python functions alone."""
 
 import argparse
-import io
 import json
-import logging
-import os
-import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import shardkit
-from shardkit import options
-from shardkit.errors import ShardkitError, UsageError
-from shardkit.text import SECRET_NAME, json_line, printable, redact_within
-
-
-def _safe(message: str) -> str:
-    return "\n".join(map(printable, redact_within(message).split("\n")))
+from shardkit import __version__, options
+from shardkit.errors import UsageError
+from shardkit.text import SECRET_NAME, safe_lines
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
-        self.exit(2, f"{self.prog}: {_safe(message)}\nSee '{self.prog} --help'.\n")
+        self.exit(2, f"{self.prog}: {safe_lines(message)}\nSee '{self.prog} --help'.\n")
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return _safe(record.getMessage())
-
-
-def _show(result: Any, as_json: bool) -> None:
-    print(json_line(asdict(result)) if as_json else _safe(str(result)))
-
-
-def _write(arguments: dict[str, Any]) -> int:
-    as_json = arguments.pop("json", False)
-    report = shardkit.write(**arguments)
-    if as_json or report.rejected or report.overlaps or not arguments.get("quiet"):
-        _show(report, as_json)
-    return 0
-
-
-def _check(arguments: dict[str, Any]) -> int:
-    as_json = arguments.pop("json", False)
-    report = shardkit.check(**arguments)
-    _show(report, as_json)
-    return 0 if report.ok else 1
-
-
-def _ls(arguments: dict[str, Any]) -> int:
-    from shardkit.reading.listing import listing
-
-    sys.stdout.writelines(listing(**arguments))
-    return 0
-
-
-def _storage_options(pairs: Iterable[str]) -> dict[str, Any]:
+def storage_options(pairs: Iterable[str]) -> dict[str, Any]:
     """Read KEY=VALUE pairs. Dots in a key nest it, and a value that is JSON is taken as such."""
     found: dict[str, Any] = {}
     for pair in pairs:
@@ -87,6 +46,10 @@ def _add_manifest_options(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group(
         "manifests", "Give each once, or once for each manifest, with auto for the default."
     )
+    return _add_parsing_options(group)
+
+
+def _add_parsing_options(group: Any) -> Any:
     add = partial(group.add_argument, action="append")
     add("--root", metavar="DIR_OR_URL", help="what relative paths start from (default: the manifest's folder)")
     add("--drop-prefix", metavar="PREFIX", help="take this folder, from another machine, off the paths")
@@ -98,7 +61,7 @@ def _add_manifest_options(parser: argparse.ArgumentParser) -> Any:
     return add
 
 
-def _add_write_options(parser: argparse.ArgumentParser) -> None:
+def _write(parser: argparse.ArgumentParser) -> None:
     _add_manifest_options(parser)("--lexicon", metavar="FILE", help="the labels are line numbers in this file")
     parser.add_argument("out", metavar="OUT", help="the folder or URL of the dataset")
     add = parser.add_argument_group("labels").add_argument
@@ -128,31 +91,71 @@ def _add_write_options(parser: argparse.ArgumentParser) -> None:
     add("--cluster", metavar="ADDRESS", help="run on this Dask scheduler's workers")
 
 
-def _add_check_options(parser: argparse.ArgumentParser) -> None:
+def _check(parser: argparse.ArgumentParser) -> None:
     _add_manifest_options(parser)
     parser.add_argument(
         "--list", dest="list_file", metavar="FILE", help="write every bad or repeated row to a new file"
     )
 
 
-def _add_ls_options(parser: argparse.ArgumentParser) -> None:
+def _dataset(parser: argparse.ArgumentParser, has_json: bool = True, split: str = "default: every split") -> Any:
     parser.add_argument("location", metavar="OUT", help="the folder or URL of the dataset")
-    parser.add_argument("--split", metavar="NAME", help="default: every split")
+    parser.add_argument("--split", metavar="NAME", help=split)
+    if has_json:
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser.add_argument
 
 
-_COMMANDS = {
-    "write": ("check images and write them as shards; run it again to resume", _add_write_options, _write),
-    "check": ("find missing, empty and repeated images without reading any", _add_check_options, _check),
-    "ls": ("print one JSON line per sample", _add_ls_options, _ls),
+def _verify(parser: argparse.ArgumentParser) -> None:
+    _dataset(parser)("--quiet", action="store_true", help="show no progress")
+
+
+def _preview(parser: argparse.ArgumentParser) -> None:
+    add = _dataset(parser, has_json=False)
+    add("--output", "-o", metavar="FILE", help="default: NAME-preview.html in the current folder")
+    add("--count", type=int, metavar="N", help="samples of each split (default: 60)")
+    add("--seed", type=int, metavar="N", help="another one shows other samples")
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    add = _dataset(parser, split="default: train")
+    add("--step-ms", type=float, metavar="MS", help="your model's time for one batch, to learn whether it would wait")
+    add("--batch-size", type=int, metavar="N", help="default: 256")
+    add("--size", metavar="SIZE", help="height x width in a batch, or a height (default: the median image's)")
+    add("--channels", type=int, choices=(1, 3))
+    _add_parsing_options(parser.add_argument_group("with a manifest as OUT, to learn how fast it can be written"))
+
+
+def _index(parser: argparse.ArgumentParser) -> None:
+    _dataset(parser, split="for adopted shards (default: as their names say, else train)")(
+        "--quiet", action="store_true", help="show no progress"
+    )
+    add = parser.add_argument_group("shards that others wrote").add_argument
+    add("--shards", metavar="PATTERN", help="which files, as in 'train-*' (default: by their extensions)")
+    for name in "image", "label", "path":
+        add(f"--{name}-key", metavar="KEY", help=f"the feature or tar extension with the {name} (default: a usual one)")
+    add("--labels", choices=("text", "class", "mask", "none"), help="default: as the key says")
+    add("--max-bad", metavar="N", help="bad samples tolerated, as a count (500) or a share (1%%)")
+    add("--workers", type=int, metavar="N", help="processes (default: all usable cores)")
+
+
+_COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], object]]] = {
+    "write": ("check images and write them as shards; run it again to resume", _write),
+    "check": ("find missing, empty and repeated images without reading any", _check),
+    "info": ("describe a dataset: counts, sizes, widths, labels, alphabet and rejects", _dataset),
+    "ls": ("print one JSON line per sample", partial(_dataset, has_json=False)),
+    "verify": ("check every checksum and count", _verify),
+    "preview": ("write a page of samples, extremes, histograms and rejects", _preview),
+    "doctor": ("measure how fast this machine can feed a model, and what holds it back", _doctor),
+    "index": ("write offsets for DALI and the tfrecord package; adopt shards that others wrote", _index),
 }
 
 
-def _parse(argv: Sequence[str]) -> dict[str, Any]:
+def parse(argv: Sequence[str]) -> dict[str, Any]:
     parser = _Parser(prog="shardkit", description="Turn lists of images and labels into TFRecord or WebDataset shards.")
-    parser.add_argument("--version", action="version", version=f"shardkit {shardkit.__version__}")
+    parser.add_argument("--version", action="version", version=f"shardkit {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (summary, add_options, run) in _COMMANDS.items():
-        # Options that are not given stay out, so that the defaults live in the Python functions alone.
+    for name, (summary, add_options) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         add_options(command)
         command.add_argument(
@@ -162,39 +165,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
             metavar="KEY=VALUE",
             help="for fsspec, as in anon=true or s3.profile=work; may be repeated",
         )
-        command.set_defaults(run=run)
+        command.set_defaults(command=name)
         if argv and argv[0] == name:  # only a command's own parser takes options between the manifests
             return vars(command.parse_intermixed_args(argv[1:]))
     return vars(parser.parse_args(argv))
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
-    run = arguments.pop("run")
-    # NumPy's BLAS threads spin as they start, and nothing here uses them.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    handler, logger = logging.StreamHandler(), logging.getLogger("shardkit")
-    handler.setFormatter(_Formatter())
-    logger.addHandler(handler)
-    logger.setLevel(logging.WARNING if arguments.get("quiet") else logging.INFO)
-    # The libraries under us log the failures that we retry or report, some with tracebacks and whole URLs.
-    logging.lastResort = logging.NullHandler()
-    try:
-        arguments["storage_options"] = _storage_options(arguments.get("storage_options", ()))
-        status: int = run(arguments)
-        sys.stdout.flush()
-        return status
-    except ShardkitError as error:
-        print(f"shardkit: {_safe(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("shardkit: interrupted." + " The same command resumes." * (run is _write), file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # whoever read the output has gone, which is fine only for `ls | head`
-        for stream in sys.stdout, sys.stderr:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return 0 if run is _ls else 1
-    finally:
-        logger.removeHandler(handler)

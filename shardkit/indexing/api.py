@@ -1,0 +1,92 @@
+"""`shardkit.index`."""
+
+from dataclasses import dataclass
+
+from shardkit.catalog import Index, load_index, offsets_name
+from shardkit.errors import DatasetError, UsageError
+from shardkit.indexing import offsets
+from shardkit.indexing.adoption import adopt, foreign_shards
+from shardkit.indexing.keys import Keys
+from shardkit.options import check_split, one_of, tolerated_rejects, whole
+from shardkit.shards import ShardSet
+from shardkit.storage import PRIVATE, Location, Options, Store, connect, lease
+from shardkit.text import counted
+
+
+@dataclass(frozen=True)
+class Indexed:
+    location: str
+    splits: dict[str, int]
+    rejected: int
+    indexes: dict[str, str]  # each shard's, from the folder
+    keys: dict[str, str | None] | None  # those that were used, if the shards were adopted
+
+    def __str__(self) -> str:
+        lines = []
+        if self.keys:
+            splits = ", ".join(f"{counted(count, 'sample')} as '{name}'" for name, count in self.splits.items())
+            keys = ", ".join(f"{name}: {key!r}" for name, key in self.keys.items() if key)
+            lines.append(f"Adopted {splits}, and changed no shard ({keys}).")
+        if self.keys and self.rejected:
+            lines.append(f"Left out {counted(self.rejected, 'bad sample')}, listed in {PRIVATE}/rejects-*.jsonl.")
+        example = next(iter(self.indexes.values()))
+        return "\n".join(
+            [*lines, f"Wrote offsets for {counted(len(self.indexes), 'shard')}, as in {self.location}/{example}"]
+        )
+
+
+def _write_offsets(store: Store, dataset: Index) -> None:
+    for split in dataset.splits.values():
+        own = [shard for shard in split.shards if shard.origin == "shardkit"]
+        for shard, columns in zip(own, ShardSet(store, own, dataset.labels).sidecars(), strict=True):
+            store.put(offsets_name(shard.name), offsets.of_own_shard(dataset, split, columns))
+
+
+def _is_ours(store: Store) -> bool:
+    """Say whether shardkit has written shards there, or begun to."""
+    if (dataset := Index.load(store)) is not None:
+        return not all(split.is_adopted for split in dataset.splits.values())
+    return any(name.startswith("work-") or name.endswith((".tar.npy", ".tfrecord.npy")) for name in store.list(PRIVATE))
+
+
+def index(
+    location: Location,
+    *,
+    image_key: str | None = None,
+    label_key: str | None = None,
+    path_key: str | None = None,
+    labels: str | None = None,
+    shards: str | None = None,
+    split: str | None = None,
+    max_bad: int | str | None = None,
+    workers: int | None = None,
+    storage_options: Options = None,
+    quiet: bool = False,
+) -> Indexed:
+    """Write the offsets that DALI and the tfrecord package need. Adopt the shards first, if others wrote them."""
+    one_of("--labels", labels, (None, "text", "class", "mask", "none"))
+    check_split("train" if split is None else split)
+    tolerated_rejects(max_bad, 0)
+    workers = None if workers is None else whole("--workers", workers, 1)
+    store, keys = connect(location, storage_options), Keys(image_key, label_key, path_key, labels)
+    is_ours = _is_ours(store)
+    names = [] if is_ours else foreign_shards(store, shards)
+    if is_ours and (keys != Keys() or shards or split):
+        raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
+    if not (is_ours or names):
+        raise DatasetError(
+            f"{store} holds no TFRecord or tar files. If they have other names, give --shards 'PATTERN'."
+        )
+    with lease.hold(store):
+        if is_ours:
+            _write_offsets(store, dataset := load_index(store))
+        else:
+            dataset = adopt(store, names, keys, split, max_bad, workers, quiet)
+            dataset.save(store)
+    return Indexed(
+        str(store),
+        {name: own.count for name, own in dataset.splits.items()},
+        sum(sum(run.rejects.values()) for run in dataset.runs),
+        {shard.name: offsets_name(shard.name) for own in dataset.splits.values() for shard in own.shards},
+        None if is_ours else dataset.runs[0].settings["keys"],
+    )

@@ -1,0 +1,152 @@
+"""`shardkit preview`: a dataset on one page of HTML, which loads nothing and runs nothing."""
+
+import base64
+import html
+import json
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import cv2
+import numpy as np
+
+from shardkit.arrays import Array, scattered
+from shardkit.catalog import Index, load_index
+from shardkit.errors import UsageError
+from shardkit.images import masks, pixels
+from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
+from shardkit.options import whole
+from shardkit.reading.dataset import Dataset, Sample
+from shardkit.reading.labels import Labelling
+from shardkit.reports.info import SplitInfo, Spread, bin_name, describe
+from shardkit.storage import PRIVATE, Location, Options, Store, connect, connect_parent
+from shardkit.text import counted, human_size, printable
+
+_MAX_SAMPLES, _MAX_PIXELS, _MAX_SIDE, _MAX_TEXT, _REJECTS, _RARE = 2000, 100_000, 4000, 500, 50, 40
+_HEAD = """<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="generator" content="shardkit">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width"><style>
+body { font: 14px/1.4 system-ui, sans-serif; margin: 24px; color: #1c2330; background: #f5f6f8 }
+h1 { font-size: 20px; margin: 0; overflow-wrap: anywhere } h2 { font-size: 17px; margin: 20px 0 0 }
+h3 { font-size: 13px; margin: 14px 0 6px; color: #566072 } p { margin: 2px 0 } small { color: #566072 }
+.row { display: flex; flex-wrap: wrap; gap: 8px; align-items: flex-start } .wide { column-gap: 28px }
+figure { margin: 0; padding: 8px; background: white; border: 1px solid #d9dde4; border-radius: 4px; max-width: 100% }
+img { display: block; max-width: 100%; margin-bottom: 4px } figure small { display: block; font-size: 11px }
+bdi { white-space: pre-wrap; overflow-wrap: anywhere } .label { font-size: 16px; background: #eef2fa }
+td { padding: 0 8px 0 0; font-size: 12px } .number { text-align: right } .bar { height: 11px; background: #4472c4 }
+</style>"""
+
+
+def _text(text: object, kind: str = "") -> str:
+    """Users' text stays text, and its direction does not spill over."""
+    shown = printable(str(text)[:_MAX_TEXT]) + "…" * (len(str(text)) > _MAX_TEXT)
+    return f'<bdi class="{kind}">{html.escape(shown)}</bdi>'
+
+
+def _colours() -> Array:
+    hues = (np.arange(256) * 111 % 180).astype(np.uint8)
+    bright = np.dstack([hues, np.full_like(hues, 230), np.full_like(hues, 255)])
+    return cv2.cvtColor(bright, cv2.COLOR_HSV2RGB).reshape(-1, 3)
+
+
+def _picture(sample: Sample) -> str:
+    data, form = sample.image, FORMAT_NAMES.index(sample.format)
+    scale = min(1, (_MAX_PIXELS / sample.height / sample.width) ** 0.5, _MAX_SIDE / max(sample.height, sample.width))
+    if sample.mask or scale < 1 or form not in (JPEG, PNG):
+        image = np.empty((max(1, round(sample.height * scale)), max(1, round(sample.width * scale)), 3), np.uint8)
+        pixels.resize_into(pixels.decode(data, form, sample.height, sample.width, 3), image)
+        if sample.mask:
+            mask = masks.resized(masks.decode(sample.mask), *image.shape[:2])
+            image = np.where(mask[:, :, None] > 0, image // 2 + _colours()[mask] // 2, image)
+        data, (form, *_) = pixels.encode(image, JPEG if scale < 1 else PNG)
+    return f'<img alt="" src="data:image/{FORMAT_NAMES[form]};base64,{base64.b64encode(data).decode()}">'
+
+
+def _figure(sample: Sample) -> str:
+    label = _text(sample.text, "label") if sample.text else "<small>(empty label)</small>"
+    if sample.mask:
+        colours, values = _colours(), np.unique(masks.decode(sample.mask)).tolist()
+        keys = (
+            f'<span style="color: #{colours[value].tobytes().hex()}">■</span>{value}' if value else "0"
+            for value in values
+        )
+        label = " ".join(keys)
+    facts = f"{sample.height}x{sample.width}, row {sample.row}"
+    title = html.escape(printable(sample.path[:_MAX_TEXT]))
+    name = _text(re.split(r"[/\\]", sample.path)[-1][-40:])
+    caption = f"<figcaption>{label}<small>{name}</small><small>{facts}</small></figcaption>"
+    return f'<figure title="{title}">{_picture(sample)}{caption}</figure>'
+
+
+def _figures(title: str, data: Dataset, positions: list[int]) -> str:
+    return f'<section><h3>{title}</h3><div class="row">{"".join(_figure(data[at]) for at in positions)}</div></section>'
+
+
+def _histogram(title: str, spread: Spread) -> str:
+    most = max(count for _, _, count in spread.histogram)
+    rows = (
+        f'<tr><td class="number">{bin_name(low, high)}<td class="number">{count:,}'
+        f'<td><div class="bar" style="width: {-(-count * 160 // most)}px"></div>'
+        for low, high, count in spread.histogram
+    )
+    return f"<section><h3>{title}, median {spread.median:,}</h3><table>{''.join(rows)}</table></section>"
+
+
+def _rejects(store: Store, index: Index, split: str) -> Iterator[str]:
+    for run in index.runs:
+        if run.split == split and run.rejects_file:
+            [data] = store.ranges([(f"{PRIVATE}/{run.rejects_file}", 0, 1 << 18)])
+            for reject in map(json.loads, data.split(b"\n")[:-1] if isinstance(data, bytes) else ()):
+                place = f"{reject['manifest'].rpartition('/')[2]}, line {reject['line']}"
+                yield f"<tr><td>{_text(place)}<td>{_text(reject['path'])}<td>{_text(reject['detail'])}"
+
+
+def _split(store: Store, index: Index, name: str, own: SplitInfo, count: int, seed: int) -> Iterator[str]:
+    data = Dataset(store, index, name, Labelling.of(index))
+    yield f"<h2>{_text(name)}</h2><p>{counted(own.count, 'sample')} in {counted(own.shards, f'{own.format} shard')}</p>"
+    yield _figures("Samples", data, scattered(0, own.count, count, seed).tolist())
+    yield '<div class="row wide">'
+    spreads = {"Width": own.width, "Height": own.height, "Label length": own.label_length}
+    yield from (_histogram(title, spread) for title, spread in spreads.items() if spread and spread.min < spread.max)
+    rare = sorted(own.frequencies.items(), key=lambda pair: pair[::-1])[:_RARE]
+    listed = " ".join(f"{_text(key, 'label')}&nbsp;<small>{times:,}</small>" for key, times in rare)
+    yield f'<section style="max-width: 340px"><h3>The rarest of {len(own.frequencies):,}</h3>{listed}</section></div>'
+    yield '<div class="row wide">'
+    for title, positions in own.extremes.items():
+        spread = {"tallest": own.height, "longest label": own.label_length}.get(title) or own.width
+        yield _figures(title.capitalize(), data, positions) if spread.min < spread.max else ""
+    yield "</div>"
+    if own.rejects:
+        reasons = ", ".join(f"{times:,} {reason}" for reason, times in own.rejects.items())
+        rows = "".join(islice(_rejects(store, index, name), _REJECTS))
+        yield f"<h3>Rejected: {_text(reasons)}</h3><table>{rows}</table>"
+
+
+def preview(
+    location: Location,
+    split: str | None = None,
+    *,
+    output: Location | None = None,
+    count: int = 60,
+    seed: int = 0,
+    storage_options: Options = None,
+) -> str:
+    """Write `count` samples of each split, its extremes, histograms and rejects as a page. Return its address."""
+    if whole("--count", count, 1) > _MAX_SAMPLES:
+        raise UsageError(f"--count is over the limit of {_MAX_SAMPLES:,}; got {count:,}")
+    store = connect(location, storage_options)
+    index = load_index(store)
+    stem = re.sub(r"[^\w-]+", "_", os.path.basename(str(store).rstrip("/")))[:60]
+    folder, name = connect_parent(output or f"{stem}-preview.html", storage_options)
+    [before] = folder.ranges([(name, 0, 100)])
+    if isinstance(before, bytes) and before and b'content="shardkit"' not in before:
+        raise UsageError(f"{folder.locate(name)} exists, and is no preview. Give another --output.")
+    info = describe(store, index, split)
+    page = [_HEAD, f"<title>{html.escape(printable(info.location))}</title><h1>{_text(info.location)}</h1>"]
+    page.append(f"<p>{counted(info.count, 'sample')}, {human_size(info.bytes)}, labelled with {_text(info.labels)}</p>")
+    for own, summary in info.splits.items():
+        page += _split(store, index, own, summary, count, seed)
+    with folder.create_loose(name) as file:
+        file.write("\n".join(page).encode())
+    return folder.locate(name)
