@@ -10,11 +10,13 @@ import argparse
 import os
 from pathlib import Path
 
-from bench import parsing, reading, remote, writing
+from bench import full_size, inspecting, parsing, reading, remote, writing
 from bench.harness import Bench
 
 SUITES = {
-    suite.__name__.replace("_", "-"): suite for module in (parsing, writing, remote, reading) for suite in module.SUITES
+    suite.__name__.replace("_", "-"): suite
+    for module in (parsing, writing, remote, reading, inspecting, full_size)
+    for suite in module.SUITES
 }
 
 

@@ -78,6 +78,10 @@ def images_of(manifest: Path) -> list[str]:
     return sorted({f"{manifest.parent}/{cell}" for cell in cells if cell.endswith((".jpg", ".png"))})
 
 
+def files_of(folder: Path) -> list[str]:
+    return [str(file) for file in folder.rglob("*") if file.is_file()]
+
+
 def _advise(paths: list[str], advice: int) -> None:
     for path in paths:
         fd = os.open(path, os.O_RDONLY)
@@ -119,7 +123,7 @@ def family_memory(process: psutil.Process, field: str = "rss") -> int:
     return total
 
 
-def footprint(command: Command) -> tuple[int, float]:
+def footprint(command: Command, pause: float = 0.02) -> tuple[int, float]:
     """Return the peak of the resident memory of all of a command's processes together, and its own CPU seconds."""
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     peak, busy = 0, 0.0
@@ -127,7 +131,7 @@ def footprint(command: Command) -> tuple[int, float]:
         peak = max(peak, family_memory(process))
         with suppress(psutil.Error):
             busy = sum(process.cpu_times()[:2])
-        time.sleep(0.02)
+        time.sleep(pause)
     if process.returncode:
         raise SystemExit(f"{command} failed")
     return peak, busy

@@ -1,10 +1,9 @@
 """The loaders beside their peers; how long a consumer waits; the first batch; memory."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
-from bench.harness import SHARDKIT, Bench, chill, peer, repeated, run, warm
+from bench.harness import SHARDKIT, Bench, files_of, peer, run, warm
 from bench.remote import far_store
 
 # Rows, then height, width and channels of a batch, then epochs.
@@ -19,7 +18,7 @@ TITLES = {name: f"`{name}`" for name in METHODS} | {
 }
 
 
-def _stored(bench: Bench, kind: str, form: str) -> Path:
+def stored(bench: Bench, kind: str, form: str) -> Path:
     """Return a corpus as tfrecord, webdataset or lmdb, or resized at write time to raw or jpeg."""
     count, height, width, channels, _ = CORPORA[kind]
     manifest = bench.corpus(kind, bench.rows(count))
@@ -37,7 +36,7 @@ def _stored(bench: Bench, kind: str, form: str) -> Path:
 
 
 def _cache(folder: Path) -> None:
-    warm([str(file) for file in folder.rglob("*") if file.is_file()])
+    warm(files_of(folder))
 
 
 def _rate(name: str, folder: Path, kind: str, batch: int = 256, more: int = 1) -> float:
@@ -50,7 +49,7 @@ def _race(bench: Bench, kind: str, *entries: str) -> None:
     """An entry is a contender's name, with a colon and the form that it reads unless that is its usual one."""
     contenders = {}
     for name, _, form in (entry.partition(":") for entry in entries):
-        folder = _stored(bench, kind, form or (name if name in ("webdataset", "lmdb") else "tfrecord"))
+        folder = stored(bench, kind, form or (name if name in ("webdataset", "lmdb") else "tfrecord"))
         title = TITLES[name] + {"raw": ", raw pixels", "jpeg": ", resized at write time", "": ""}[form]
         contenders[title] = partial(_rate, name, folder, kind, more=3 if form else 1)
     bench.race(f"Read `{kind}`", "samples/s", contenders)
@@ -77,14 +76,14 @@ def read_photos(bench: Bench) -> None:
 
 
 def batch_size(bench: Bench) -> None:
-    folder = _stored(bench, "words", "tfrecord")
+    folder = stored(bench, "words", "tfrecord")
     for method in METHODS:
         contenders = {f"batches of {size:,}": partial(_rate, method, folder, "words", size) for size in (64, 4096)}
         bench.race(f"`{method}` on `words`", "samples/s", contenders)
 
 
 def waiting(bench: Bench) -> None:
-    folder = _stored(bench, "words", "tfrecord")
+    folder = stored(bench, "words", "tfrecord")
     print("\nA consumer at 70% of the loader's speed, over 3 epochs\n")
     with far_store(folder):
         for place, location in ("local", folder), ("S3, 20 ms away", "s3://data"):
@@ -97,20 +96,10 @@ def waiting(bench: Bench) -> None:
                 )
 
 
-def first_batch(bench: Bench) -> None:
-    manifest = repeated(bench.corpus("words", bench.rows(300_000)), rows := bench.rows(5_000_000))
-    shutil.rmtree(bench.out, ignore_errors=True)
-    run([*SHARDKIT, "write", manifest, bench.out])
-    print(f"\nThe first batch of {rows:,} samples, from a dataset that is not in the page cache\n")
-    for method in METHODS:
-        chill([str(file) for file in bench.out.rglob("*") if file.is_file()])
-        print(f"- `{method}`: {run(peer('read_probes', 'first', method, bench.out))}", end="", flush=True)
-
-
 def read_memory(bench: Bench) -> None:
-    _cache(folder := _stored(bench, "words", "tfrecord"))
+    _cache(folder := stored(bench, "words", "tfrecord"))
     print("\nMemory of all processes after each of ten epochs\n")
     print(f"- `tf_dataset`: {run(peer('read_probes', 'memory', 'tf_dataset', folder))}", end="", flush=True)
 
 
-SUITES = [read_tf, read_torch, read_raw, read_lines, read_photos, batch_size, waiting, first_batch, read_memory]
+SUITES = [read_tf, read_torch, read_raw, read_lines, read_photos, batch_size, waiting, read_memory]
