@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 from bench import full_size, inspecting, parsing, reading, remote, writing
-from bench.harness import Bench
+from bench.harness import Bench, stay_on_loopback
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
@@ -30,13 +30,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="benchmark",
-        AWS_SECRET_ACCESS_KEY="benchmark",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        TF_CPP_MIN_LOG_LEVEL="2",
-    )
+    stay_on_loopback()
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     bench = Bench(args.folder.resolve(), args.repeats, args.scale, args.seed)
     for name in args.suites or SUITES:
         SUITES[name](bench)

@@ -29,7 +29,7 @@ import boto3
 import psutil
 
 import shardkit
-from bench.harness import SCRIPTS, run, serving
+from bench.harness import SCRIPTS, run, serving, stay_on_loopback
 from bench.relay import Relay
 from shardkit.errors import DatasetError, StorageError
 
@@ -192,9 +192,8 @@ class Rig(ExitStack):
         for relay in self.relays:
             relay.fail(0, 0)
         assert "Traceback" not in message, message
-        _, alive = psutil.wait_procs(family, 0)
         deadline = time.monotonic() + 5
-        while alive := [one for one in alive if _is_alive(one)]:
+        while alive := [one for one in family if _is_alive(one)]:
             assert time.monotonic() < deadline, f"{alive} outlived their parent"
             time.sleep(0.05)
         assert fault != "store errors" or not process.returncode, message
@@ -233,13 +232,8 @@ def main() -> None:
     for name, default in ("rounds", 200), ("seed", 0), ("first", 0):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="faults",
-        AWS_SECRET_ACCESS_KEY="faults",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        SHARDKIT_RETRY_SECONDS="2",
-    )
+    stay_on_loopback()
+    os.environ["SHARDKIT_RETRY_SECONDS"] = "2"
     with Rig() as rig:
         results = Counter(rig.round(number, args.seed) for number in range(args.first, args.first + args.rounds))
     for fault in FAULTS:

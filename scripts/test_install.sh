@@ -3,7 +3,7 @@
 #   test_install.sh                 from a wheel and from a git URL, with no extras, and run the main job
 #   test_install.sh oldest PYTHON   with the oldest dependencies that setup.cfg allows, and run the tests
 #   test_install.sh newest PYTHON   likewise with the newest
-# The last two need uv, and leave out the tests of torch unless PYTHON's own environment has it.
+# The last two need uv, and a PYTHON whose own environment has a CPU build of torch. More arguments go to pytest.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -42,11 +42,10 @@ fi
 resolution=$([ "$1" = oldest ] && echo lowest-direct || echo highest)
 "$2" -m venv --system-site-packages env
 export VIRTUAL_ENV=$work/env
-extras=(s3 gcs http sftp dask lmdb parquet)
-uv pip install --quiet --dry-run tensorflow 2>/dev/null && extras+=(tensorflow)
-uv pip install --quiet --resolution "$resolution" --editable "./clone[$(IFS=,; echo "${extras[*]}")]"
+uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,http,sftp,dask,lmdb,parquet,tensorflow]'
 uv pip freeze --quiet --exclude-editable >pins.txt
-uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' pytest pytest-timeout pytest-xdist webdataset
+uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' \
+  mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset
 env/bin/python --version
 grep -iE '^(numpy|fsspec|joblib|opencv|pillow|tensorflow|s3fs|dask|msgspec|isal|lmdb)' pins.txt | xargs
 cd clone

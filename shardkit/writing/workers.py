@@ -39,7 +39,8 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 def _can_fork() -> bool:
     """A fork spares each worker its imports. It is safe on Linux, if the only other thread is the lease's."""
     has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
-    return sys.platform == "linux" and not has_libraries and psutil.Process().num_threads() <= 2
+    is_offered = sys.platform == "linux" and hasattr(os, "fork")
+    return is_offered and not has_libraries and psutil.Process().num_threads() <= 2
 
 
 def _start_worker(parent: int) -> None:

@@ -1,0 +1,42 @@
+"""Datasets of each format version, as that version wrote them. They are never written again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardkit
+from helpers import contents, pixels, write
+
+TEXT = [("0.jpg", "gate"), ("1.jpg", "007"), ("2.png", " é字"), ("3.jpg", ""), ("4.jpg", "مرحبا"), ("5.png", 'z"')]
+
+
+@pytest.fixture(params=["v1/tfrecord", "v1/webdataset"])
+def folder(request):
+    return Path(__file__).parent / "datasets" / request.param
+
+
+@pytest.mark.parametrize(("name", "split"), [("text", "train"), ("text", "val"), ("class", "train"), ("mask", "train")])
+def test_every_picture_is_there(folder, name, split):
+    assert shardkit.verify(folder / name, quiet=True).ok
+    data = shardkit.open(folder / name, split)
+    for sample, batch in zip(data, data.batches(1, channels=3, shuffle=False), strict=True):
+        number = int(sample.path[0])
+        original = pixels(number, 8, 12 + 4 * number, 3 if number % 2 else 1).reshape(8, 12 + 4 * number, -1)
+        assert np.abs(batch["image"][0] - original.astype(int)).mean() < (16 if "jpg" in sample.path else 0.001)
+        assert name != "mask" or np.array_equal(batch["mask"][0], pixels(number, 8, 12 + 4 * number) // 100)
+
+
+def test_labels_and_ids_are_the_same(folder):
+    assert contents(folder / "text") == TEXT
+    assert shardkit.open(folder / "text").alphabet.encode("0gé字z") == [2, 6, 9, 10, 12]
+    assert shardkit.info(folder / "text").splits["train"].rejects == {"missing": 1}
+    assert contents(folder / "class") == [("0.jpg", 1), ("1.jpg", 0)]
+
+
+def test_they_can_be_copied_and_added_to(folder, corpus, tmp_path, out):
+    write(folder / "text", tmp_path / "copy")
+    assert contents(tmp_path / "copy") == TEXT
+    write(corpus.manifest, shutil.copytree(folder / "text", out), append=True)
+    assert contents(out) == TEXT + corpus.rows
