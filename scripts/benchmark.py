@@ -3,14 +3,15 @@
 
     benchmark.py FOLDER [SUITE...]
 
-Corpora are generated in FOLDER and kept for the next run. Needs Linux and the `dev` extra.
+Corpora are generated in FOLDER and kept for the next run. Needs Linux and the `dev` extra,
+and then: pip install matplotlib; pip install --no-deps litdata lightning-utilities tifffile
 """
 
 import argparse
 import os
 from pathlib import Path
 
-from bench import full_size, inspecting, parsing, reading, remote, writing
+from bench import full_size, inspecting, parsing, reading, remote, summary, writing
 from bench.harness import Bench, stay_on_loopback
 
 SUITES = {
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every corpus")
     parser.add_argument("--seed", type=int, default=0, help="of the corpora")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the races against their fastest peers")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -36,6 +38,9 @@ def main() -> None:
     for name in args.suites or SUITES:
         SUITES[name](bench)
     bench.clear()
+    print(f"\n{summary.table(bench.races)}")
+    if args.plot:
+        summary.plot(bench.races, args.plot)
 
 
 if __name__ == "__main__":

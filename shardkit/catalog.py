@@ -31,6 +31,7 @@ class Shard:
     sidecar_crc32c: int
     # "adopted" where others wrote it, and "gzip" where, as they compressed it, an unpacked copy is what is read.
     origin: str = "shardkit"
+    packed_crc32c: int | None = None  # of the gzipped file itself
 
     @property
     def file(self) -> str:
@@ -55,10 +56,6 @@ class Split:
     @property
     def count(self) -> int:
         return sum(shard.count for shard in self.shards)
-
-    @property
-    def is_adopted(self) -> bool:
-        return any(shard.origin != "shardkit" for shard in self.shards)
 
 
 @dataclass
@@ -97,6 +94,10 @@ class Index:
     @property
     def next_row(self) -> int:
         return max((run.end_row for run in self.runs), default=0)
+
+    @property
+    def is_adopted(self) -> bool:
+        return any(shard.origin != "shardkit" for split in self.splits.values() for shard in split.shards)
 
     def without(self, names: Collection[str]) -> "Index | None":
         """Return the dataset less some splits, or None if nothing else is in it."""

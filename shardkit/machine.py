@@ -63,6 +63,7 @@ def measure(seconds: float, workers: Collection[int] = ()) -> tuple[float, list[
     large = _MEMORY_SHARE * psutil.virtual_memory().total
     for pid, (busy, traffic, memory) in _usage(before).items():
         cores, disk = (busy - before[pid][0]) / elapsed, int((traffic - before[pid][1]) / elapsed)
+        disk *= cores > 0  # else it is the traffic of a child that has just ended
         if pid == os.getpid() or pid in workers:
             own += cores
         elif cores >= _BUSY_CORES or disk >= _BUSY_DISK or memory >= large:

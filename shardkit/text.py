@@ -1,5 +1,6 @@
 """Users' text made safe to store and to show: no secrets, no control codes."""
 
+import hashlib
 import json
 import re
 
@@ -11,6 +12,7 @@ SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|polic
 _USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:\[]*:(?![0-9]*(?:/|$)|:)[^@]*@)")
 _QUERY = re.compile(r"(https?://[^?]*)\?(.*)", re.I | re.S)
 _URL = re.compile(r"\w{1,16}://[^\s'\"<>]+")
+_DIGEST = re.compile("~[0-9a-f]{16}")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -18,7 +20,7 @@ def _is_public(parameter: str) -> bool:
     name, _, value = parameter.partition("=")
     # Every CDN has its own name for a signature, but none is short.
     is_short = len(value or name) < (16 if value.isdigit() else 8)
-    return not SECRET_NAME.search(name) and (is_short or bool(IMAGE_NAME.search(value)))
+    return bool(_DIGEST.fullmatch(value) or (not SECRET_NAME.search(name) and (is_short or IMAGE_NAME.search(value))))
 
 
 def redact(location: str) -> str:
@@ -30,6 +32,18 @@ def redact(location: str) -> str:
         kept = "&".join(filter(_is_public, found[2].split("&")))
         return location[: found.end(1)] + (kept and "?" + kept)
     return location
+
+
+def redact_image(location: str) -> str:
+    """As `redact`, but where only the query tells one image from another, what may be its id stays as a digest."""
+    if (found := _QUERY.search(location)) and not IMAGE_NAME.search(found[1]):
+        parameters = found[2].split("&")
+        for at, (name, _, _) in enumerate(parameter.partition("=") for parameter in parameters):
+            if not _is_public(parameters[at]) and (name.lower() == "key" or not SECRET_NAME.search(name)):
+                digest = hashlib.sha256(parameters[at].encode()).hexdigest()[:16]
+                parameters[at] = f"{name if name != parameters[at] else 'id'}=~{digest}"
+        location = location[: found.start(2)] + "&".join(parameters)
+    return redact(location)
 
 
 def redact_within(message: str) -> str:

@@ -129,7 +129,7 @@ def test_options_name_unusual_keys(tf, out):
     tfrecord(tf, out / "a.tfrecord", [{"pic": encoded(pixels(0)), "word": b"gate", "ids": [1, 2]}])
     with pytest.raises(DatasetError, match=r"'ids', 'pic', 'word'.*--image-key"):
         shardkit.index(out)
-    with pytest.raises(DatasetError, match="2 values"):
+    with pytest.raises(DatasetError, match="2 texts or whole numbers"):
         shardkit.index(out, image_key="pic", label_key="ids")
     with pytest.raises(TooManyRejects, match="not an image"):
         shardkit.index(out, image_key="word", label_key="word")
@@ -149,6 +149,23 @@ def test_damaged_shards_are_never_adopted(written, tmp_path):
         with pytest.raises(DatasetError, match=rf"{shard.name}, record [045]:"):
             shardkit.index(lay(tmp_path, {shard.name: case}))
         assert not (tmp_path / "shardkit.json").exists()
+
+
+def test_adopting_again_keeps_what_was_adopted(tf, out):
+    for name, word in ("train.rec", b"z"), ("b.rec", b"a"):
+        tfrecord(tf, out / name, [{"image": encoded(pixels(0)), "word": word}], options="GZIP")
+    shardkit.index(out, shards="train*", label_key="word")
+    assert shardkit.index(out, shards="b*", split="val").splits == {"val": 1, "train": 1}
+    assert shardkit.open(out).alphabet.characters == "za"
+    (out / "b.rec").write_bytes((out / "train.rec").read_bytes())
+    assert [one.file for one in shardkit.verify(out, quiet=True).problems] == [str(out / "b.rec")]
+
+
+def test_the_class_minus_one_is_no_label(tf, out):
+    shardkit.index(
+        tfrecord(tf, out / "testA.record", [{"image": encoded(pixels(0)), "label": n} for n in (3, -1, 300)])
+    )
+    assert [label for _, label in contents(out, "test")] == [3, 300]
 
 
 def test_members_that_are_apart_are_no_half_samples(out):

@@ -277,3 +277,27 @@ def test_a_charset_with_no_blank_is_never_guessed(parse, tmp_path, text):
 def test_a_lexicon_is_no_charset(parse, tmp_path):
     with pytest.raises(ManifestError, match=r"line 2.*--lexicon"):
         parse("a.jpg 1 1\n", charset=lay(tmp_path, {"c.txt": "a\naachen\n"}) / "c.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "labels"),
+    [
+        ('file,script,text,split\na.png,Latin,foo,train\nb.png,Arabic,"x, y",val\n', {}, ["foo", "x, y"]),
+        ("file,label,split\na.png,Latin,train\n", {}, ["Latin"]),
+        ("file,text\n0_crop_1234.png,1234\n1_scan_5678.png,5678\n", {}, ["1234", "5678"]),
+        ("id\ttext\tfile\n1\t12.00\ta.png\n", {}, ["12.00"]),
+        ("0_foo_1.png\t1\n1_bar_2.png\t2\n", {"labels": "class"}, ["1", "2"]),
+        ("Project,Receipts\nBild,Text,Kommentar\na.png,a,ok\n", {}, ["a"]),
+        ("filename,words\na.png,foo,\nb.png,bar,\n", {}, ["foo", "bar"]),
+        (",0,1\n0,a.png,foo\n1,b.png,bar\n", {}, ["foo", "bar"]),
+        ("a.png, foo\nb.png, bar\n", {}, ["foo", "bar"]),
+    ],
+)
+def test_tables_that_only_look_like_another_dialect(parse, text, options, labels):
+    assert [label for _, label in parse(text, **options)] == labels
+
+
+def test_digits_that_the_charset_could_spell_are_no_ids_by_guess(parse, tmp_path):
+    charset = lay(tmp_path, {"c.txt": "\n".join(["blank", *"0123456789 "])}) / "c.txt"
+    with pytest.raises(ManifestError, match="--labels char-ids or --labels text"):
+        parse("a.jpg\t01 02 10\n", charset=charset)

@@ -26,7 +26,8 @@ def paths(location, split):
 def test_a_holdout_goes_by_the_path_alone(corpus, put, tmp_path, out):
     report = put(corpus.rows, holdout="val=20%,test=10%", shard_size=50)
     sides = {split: paths(out, split) for split in ("train", "val", "test")}
-    assert report.splits == {split: len(own) for split, own in sides.items()} == {"train": 232, "val": 40, "test": 28}
+    assert report.splits == {split: len(own) for split, own in sides.items()}
+    assert report.splits == {"train": 203, "val": 66, "test": 31}
     assert set().union(*sides.values()) == {path for path, _ in corpus.rows}
     assert sorted(sample.row for split in sides for sample in shardkit.open(out, split)) == list(range(300))
     assert put(corpus.rows, holdout="val=20%,test=10%", shard_size=50).unchanged
@@ -183,3 +184,40 @@ def test_class_ids_survive_a_copy(corpus, put, tmp_path, out):
     put([(corpus.rows[1][0], "ant")], labels="class", split="val")
     write(out, tmp_path / "val", split="val")
     assert contents(tmp_path / "val") == [(corpus.rows[1][0], 1)]
+
+
+def test_a_holdout_survives_copies_and_takes_another_share(corpus, put, tmp_path, out):
+    put(corpus.rows[:200], holdout="val=20%")
+    put(corpus.rows[290:], split="extra")
+    write(out, out, holdout="test=20%", overwrite=True)
+    write(out, out, split="train", shard_size=7, overwrite=True)
+    with pytest.raises(UsageError, match="would replace split 'val'"):
+        write(out, out, split="train", holdout="val=50%", overwrite=True)
+    assert put(corpus.rows, append=True).skipped == 210
+    put(corpus.rows[:290], tmp_path / "whole", holdout="val=20%,test=20%")
+    assert all(paths(out, split) == paths(tmp_path / "whole", split) for split in ("train", "val", "test"))
+    assert put(corpus.rows, append=True, holdout="val=0%").unchanged
+
+
+def test_a_root_by_another_name(corpus, put, tmp_path, caplog):
+    put(corpus.rows[:20])
+    (tmp_path / "link").symlink_to(corpus.root)
+    assert put(corpus.rows[:20], append=True, root=tmp_path / "link").unchanged
+    put(corpus.rows[:20], append=True, root=shutil.copytree(corpus.root, tmp_path / "moved"))
+    assert "stores them twice" in caplog.text
+
+
+def test_images_that_only_a_query_tells_apart(corpus, put, slow_store, tmp_path, out):
+    url = slow_store(lay(tmp_path / "site", {"get": corpus.image(0)})).url
+    rows = [(f"{url}/data/get?id=crop-{number:06}&token=hunter2", "x") for number in range(40)]
+    assert min(put(rows[:30], holdout="val=50%").splits.values()) > 5
+    assert put(rows, append=True).written == 10
+    write(out, out, relabel=corpus.listing(tmp_path / "fixes.txt", [(rows[3][0], "y")]), overwrite=True)
+    assert [label for split in ("train", "val") for _, label in contents(out, split)].count("y") == 1
+    assert not any(b"hunter2" in data or b"crop-0" in data for data in tree(out).values())
+
+
+def test_ids_are_no_new_class_names(corpus, put, out):
+    put([(corpus.rows[0][0], "fox")], labels="class")
+    with pytest.raises(ManifestError, match="looks like an id"):
+        put([(corpus.rows[1][0], "0")], labels="class", split="val")

@@ -129,3 +129,12 @@ def test_text_that_looks_like_a_mask(tmp_path, out):
 def test_a_wrong_map(corpus, out, text):
     with pytest.raises(UsageError, match="--mask-map"):
         write(corpus.manifest, out, mask_map=text)
+
+
+def test_an_append_does_not_forget_the_rule(tmp_path, out):
+    write(pairs(tmp_path, BINARY * 255), out, mask_threshold=128)
+    manifest = pairs(tmp_path, BINARY * 255, BINARY * 255)
+    manifest.write_text(manifest.read_text().replace(" m/", " ./m/"))
+    with pytest.raises(UsageError, match="Give it again"):
+        write(manifest, out, append=True)
+    assert write(manifest, out, append=True, mask_threshold=128).skipped == 1

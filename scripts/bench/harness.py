@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -29,6 +29,7 @@ class Bench:
     repeats: int
     scale: float
     seed: int
+    races: dict[str, dict[str, float]] = field(default_factory=dict)  # the medians of each
 
     @property
     def out(self) -> Path:
@@ -56,6 +57,7 @@ class Bench:
             for name, contender in contenders.items():
                 results[name].append(contender())
         medians = {name: statistics.median(rates) for name, rates in results.items()}
+        self.races[title] = medians
         ours = next(iter(medians.values()))
         print(f"\n{title}\n\n| | {unit} | range | first row against this |\n|---|---|---|---|")
         for name, rates in results.items():

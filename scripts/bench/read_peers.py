@@ -22,14 +22,15 @@ HEIGHT, WIDTH, CHANNELS, BATCH, EPOCHS = map(int, sys.argv[3:])
 def ours(method: str):
     import shardkit
 
-    options = {"size": (HEIGHT, WIDTH), "channels": CHANNELS, "fields": ("image", "text", "label")}
-    return getattr(shardkit.open(folder), method)(BATCH, **options)
+    data = shardkit.open(folder)
+    fields = ("image", "text", "label") if data.alphabet else ("image", "mask")
+    return getattr(data, method)(BATCH, size=(HEIGHT, WIDTH), channels=CHANNELS, fields=fields)
 
 
-def tf_data(is_raw: bool = False, is_batched: bool = True):
+def tf_data(is_raw: bool = False, is_batched: bool = True, label: str = "image/text"):
     import tensorflow as tf
 
-    features = {key: tf.io.FixedLenFeature([], tf.string) for key in ("image/encoded", "image/text")}
+    features = {key: tf.io.FixedLenFeature([], tf.string) for key in ("image/encoded", label)}
 
     def decode(data):
         image = tf.image.resize(tf.io.decode_jpeg(data, CHANNELS), (HEIGHT, WIDTH))
@@ -45,7 +46,11 @@ def tf_data(is_raw: bool = False, is_batched: bool = True):
 
     def parse_one(record):
         parsed = tf.io.parse_single_example(record, features)
-        return decode(parsed["image/encoded"]), parsed["image/text"]
+        if label == "image/text":
+            return decode(parsed["image/encoded"]), parsed[label]
+        return decode(parsed["image/encoded"]), tf.image.resize(
+            tf.io.decode_png(parsed[label], 1), (HEIGHT, WIDTH), "nearest"
+        )
 
     files = glob.glob(f"{folder}/*.tfrecord")
     records = tf.data.TFRecordDataset(
@@ -105,7 +110,23 @@ def with_lmdb():
     return data_loader(Crops(), shuffle=True)
 
 
+def with_litdata():
+    import litdata
+
+    class Crops(litdata.StreamingDataset):
+        def __getitem__(self, index):
+            sample = super().__getitem__(index)
+            return to_pixels(sample["image"]), sample["text"]
+
+    cv2.setNumThreads(0)
+    return litdata.StreamingDataLoader(
+        Crops(folder, shuffle=True), batch_size=BATCH, num_workers=CORES, collate_fn=collate
+    )
+
+
 LOADERS = {
+    "litdata": (["torch", "litdata"], with_litdata),
+    "tf-masks": (["tensorflow"], lambda: tf_data(is_batched=False, label="image/segmentation/class/encoded")),
     "batches": ([], lambda: ours("batches")),
     "torch_loader": (["torch"], lambda: ours("torch_loader")),
     "tf_dataset": (["tensorflow"], lambda: ours("tf_dataset")),

@@ -8,6 +8,7 @@ from bench.remote import far_store
 
 # Rows, then height, width and channels of a batch, then epochs.
 CORPORA = {"words": (300_000, 32, 100, 1, 1), "lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 3)}
+CORPORA |= {"png": (100_000, 32, 100, 1, 2), "masks": (5000, 224, 224, 3, 2), "few-words": (10_000, 48, 160, 1, 10)}
 METHODS = ("tf_dataset", "torch_loader", "batches")
 TITLES = {name: f"`{name}`" for name in METHODS} | {
     "tf-tuned": "tuned tf.data",
@@ -15,23 +16,25 @@ TITLES = {name: f"`{name}`" for name in METHODS} | {
     "tf-raw": "stock tf.data",
     "webdataset": "webdataset + DataLoader",
     "lmdb": "LMDB + DataLoader",
+    "litdata": "litdata",
+    "tf-masks": "tf.data",
 }
 
 
 def stored(bench: Bench, kind: str, form: str) -> Path:
     """Return a corpus as tfrecord, webdataset or lmdb, or resized at write time to raw or jpeg."""
     count, height, width, channels, _ = CORPORA[kind]
-    manifest = bench.corpus(kind, bench.rows(count))
+    manifest = bench.corpus(kind.removeprefix("few-"), bench.rows(count))
     folder = Path(f"{manifest.parent}-{form}")
-    if form == "lmdb":
+    if form in ("lmdb", "litdata"):
         if not folder.exists():
-            run(peer("write_peers", "lmdb", manifest, folder))
+            run(peer("write_peers", form, manifest, folder))
         return folder
     # An even number of shards, so that a reader that shares them out among workers keeps all of them busy.
     options = ["--format", form, "--shard-size", -(-bench.rows(count) // 8)]
     if form in ("raw", "jpeg"):
         options = ["--store", form, "--resize", f"{height}x{width}", "--channels", channels]
-    run([*SHARDKIT, "write", manifest, folder, "--labels", "text", *options])
+    run([*SHARDKIT, "write", manifest, folder, "--labels", "mask" if kind == "masks" else "text", *options])
     return folder
 
 
@@ -45,26 +48,40 @@ def _rate(name: str, folder: Path, kind: str, batch: int = 256, more: int = 1) -
     return float(run(peer("read_peers", name, folder, *shape, batch, epochs * more)))
 
 
-def _race(bench: Bench, kind: str, *entries: str) -> None:
+def _race(bench: Bench, kind: str, *entries: str, note: str = "") -> None:
     """An entry is a contender's name, with a colon and the form that it reads unless that is its usual one."""
     contenders = {}
     for name, _, form in (entry.partition(":") for entry in entries):
-        folder = stored(bench, kind, form or (name if name in ("webdataset", "lmdb") else "tfrecord"))
+        folder = stored(bench, kind, form or (name if name in ("webdataset", "lmdb", "litdata") else "tfrecord"))
         title = TITLES[name] + {"raw": ", raw pixels", "jpeg": ", resized at write time", "": ""}[form]
         contenders[title] = partial(_rate, name, folder, kind, more=3 if form else 1)
-    bench.race(f"Read `{kind}`", "samples/s", contenders)
+    bench.race(f"Read {bench.rows(CORPORA[kind][0]):,} `{kind.removeprefix('few-')}`{note}", "samples/s", contenders)
 
 
-def read_tf(bench: Bench) -> None:
-    _race(bench, "words", "tf_dataset", "batches", "tf-tuned")
+def read(bench: Bench) -> None:
+    _race(bench, "words", *METHODS, "tf-tuned", "lmdb", "litdata", "webdataset")
 
 
-def read_torch(bench: Bench) -> None:
-    _race(bench, "words", "torch_loader", "lmdb", "webdataset")
+def read_small(bench: Bench) -> None:
+    _race(bench, "few-words", *METHODS, "tf-tuned", "lmdb", note=" at 48x160")
+
+
+def read_kinds(bench: Bench) -> None:
+    _race(bench, "png", *METHODS, "tf-tuned", "lmdb")
+    _race(bench, "masks", *METHODS, "tf-masks")
 
 
 def read_raw(bench: Bench) -> None:
-    _race(bench, "words", "tf_dataset:raw", "batches:raw", "tf-raw:raw", "tf-tuned")
+    _race(
+        bench,
+        "words",
+        "tf_dataset:raw",
+        "batches:raw",
+        "torch_loader:raw",
+        "tf-raw:raw",
+        "tf-tuned",
+        note=", stored raw",
+    )
 
 
 def read_lines(bench: Bench) -> None:
@@ -72,7 +89,8 @@ def read_lines(bench: Bench) -> None:
 
 
 def read_photos(bench: Bench) -> None:
-    _race(bench, "photos", *METHODS, "tf_dataset:jpeg", "tf-tuned", "tf-plain", "lmdb")
+    _race(bench, "photos", *METHODS, "tf-tuned", "tf-plain", "lmdb")
+    _race(bench, "photos", "tf_dataset:jpeg", "tf-tuned:jpeg", note=", stored at 224x224")
 
 
 def batch_size(bench: Bench) -> None:
@@ -102,4 +120,4 @@ def read_memory(bench: Bench) -> None:
     print(f"- `tf_dataset`: {run(peer('read_probes', 'memory', 'tf_dataset', folder))}", end="", flush=True)
 
 
-SUITES = [read_tf, read_torch, read_raw, read_lines, read_photos, batch_size, waiting, read_memory]
+SUITES = [read, read_small, read_kinds, read_raw, read_lines, read_photos, batch_size, waiting, read_memory]

@@ -39,28 +39,37 @@ def _race(bench: Bench, kind: str, count: int, format: str, peers: list[str], ca
     manifest = bench.corpus(kind, rows := bench.rows(count))
     prepare = partial({"warm": warm, "cold": chill}[cache], images_of(manifest))
     commands = {"`shardkit write`": ours(bench, manifest, "--format", format)}
-    if (kind, format, cache) == ("words", "tfrecord", "warm"):
-        call = f"import shardkit; shardkit.write({str(manifest)!r}, {str(bench.out)!r}, quiet=True)"
+    if (format, cache) == ("tfrecord", "warm"):
+        labels = "text" if kind == "photos" else None
+        call = f"import shardkit; shardkit.write({str(manifest)!r}, {str(bench.out)!r}, labels={labels!r}, quiet=True)"
         commands["`shardkit.write`"] = [sys.executable, "-c", call]
     commands |= {PEERS[name]: peer("write_peers", name, manifest, bench.out) for name in peers}
     contenders = {name: partial(rate, bench, command, rows, prepare) for name, command in commands.items()}
-    bench.race(f"Write {rows:,} `{kind}` as {format}, {cache} cache", "rows/s", contenders)
+    bench.race(
+        f"Write {rows:,} `{kind}`" + " as WebDataset" * (format != "tfrecord") + ", cold" * (cache == "cold"),
+        "rows/s",
+        contenders,
+    )
 
 
 def write(bench: Bench) -> None:
-    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb"])
+    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb", "litdata"])
 
 
 def write_cold(bench: Bench) -> None:
-    _race(bench, "words", 300_000, "tfrecord", ["tensorflow"], "cold")
+    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb"], "cold")
 
 
 def write_tar(bench: Bench) -> None:
     _race(bench, "words", 300_000, "webdataset", ["webdataset"])
 
 
+def write_small(bench: Bench) -> None:
+    _race(bench, "words", 10_000, "tfrecord", ["tensorflow", "lmdb"])
+
+
 def write_others(bench: Bench) -> None:
-    for kind, count in ("words", 10_000), ("lines", 100_000), ("photos", 5000):
+    for kind, count in ("lines", 100_000), ("photos", 5000):
         _race(bench, kind, count, "tfrecord", ["tensorflow", "lmdb"])
 
 
@@ -109,4 +118,4 @@ def startup(bench: Bench) -> None:
         print(f"- {name}: {1 / statistics.median(rate(bench, command, 1) for _ in range(2 * bench.repeats + 1)):.2f} s")
 
 
-SUITES = [write, write_cold, write_tar, write_others, write_kinds, write_scale, startup]
+SUITES = [write, write_cold, write_tar, write_small, write_others, write_kinds, write_scale, startup]

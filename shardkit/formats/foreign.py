@@ -63,7 +63,7 @@ def _values(data: mmap, feature: Value) -> Iterator[Value]:
             at = value.start
             while at < value.stop:
                 number, at = _varint(data, at)
-                yield number
+                yield number - (number >> 63 << 64)
 
 
 def _example(data: mmap, payload: slice) -> dict[str, list[Value]]:

@@ -20,16 +20,12 @@ from shardkit.writing import rejects
 from shardkit.writing.job import scratch_folder
 from shardkit.writing.parts import Checksummed
 from shardkit.writing.rejects import Reject
+from shardkit.writing.vocabulary import grown
 from shardkit.writing.workers import Pool
 
 _SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
-_SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval)(?![a-z])")
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval)(?-i:(?![a-z]))")
 _BYTES_A_SECOND = 20_000_000
-
-
-def foreign_shards(store: Store, pattern: str | None) -> list[str]:
-    names = (name for name in store.scan() if name[-1] != "/" and name[0] != ".")
-    return sorted(name for name in names if (fnmatch(name, pattern) if pattern else _SHARD.fullmatch(name)))
 
 
 def _split_of(name: str) -> str:
@@ -52,8 +48,8 @@ def _scans(store: Store, names: list[str], keys: Keys, workers: int | None) -> I
 
 
 class _Adoption:
-    def __init__(self, store: Store, first: Scan) -> None:
-        self._store, self._first = store, first
+    def __init__(self, store: Store, first: Scan, earlier: Index | None) -> None:
+        self._store, self._first, self._earlier = store, first, earlier or Index("text")
         self._labels = "text" if first.keys.labels == "none" else first.keys.labels or "text"
         self._rows, self._names = 0, set[str]()  # characters or classes
         self._shards: dict[str, list[Shard]] = {}
@@ -113,31 +109,34 @@ class _Adoption:
         if len(bad) > min(tolerated_rejects(max_bad, self._rows), self._rows - 1):
             raise TooManyRejects(
                 f"{len(bad):,} of {self._rows:,} samples are bad, such as this one:\n  {bad[0]}\n"
-                "Check --image-key and --label-key, or allow more with --max-bad."
+                "Check --image-key and --label-key, give --labels none, or allow more with --max-bad."
             )
-        index = Index(self._labels, sorted(self._names) if self._labels == "text" else [])
+        index = Index(self._labels, grown(self._earlier.alphabet, self._names) if self._labels == "text" else [])
         if self._labels == "class" and not are_class_ids(self._names):
-            index.classes = sorted(self._names)
+            index.classes = grown(self._earlier.classes or [], self._names)
         index.splits = {name: Split(self._first.format, "", shards) for name, shards in self._shards.items()}
         index.runs = [self._run(split, own) for split, own in self.rejects.items()]
         return index
 
 
+def splits_of(store: Store, pattern: str | None, split: str | None, earlier: Index | None) -> dict[str, str]:
+    """Return the split of each shard to adopt. Those that were adopted earlier stay, if they are still there."""
+    names = {name for name in store.scan() if name[-1] != "/" and name[0] != "."}
+    known = {shard.name: own for own in earlier.splits for shard in earlier.shards(own)} if earlier else {}
+    chosen = (name for name in names if (fnmatch(name, pattern) if pattern else _SHARD.fullmatch(name)))
+    found = known | {name: split or known.get(name) or _split_of(name) for name in chosen}
+    return {name: found[name] for name in sorted(names & found.keys())}
+
+
 def adopt(
-    store: Store,
-    names: list[str],
-    keys: Keys,
-    split: str | None,
-    max_bad: int | str | None,
-    workers: int | None,
-    quiet: bool,
+    store: Store, splits: dict[str, str], keys: Keys, max_bad: int | str | None, workers: int | None, quiet: bool
 ) -> Index:
-    """Write all but the index, and return that."""
-    adoption = None
+    """Write all but the index, and return that. Ids that an earlier adoption gave stay."""
+    adoption, earlier = None, Index.load(store)
     with progress.bar("Checking the shards", quiet) as bar:
-        for found in _scans(store, names, keys, workers):
-            adoption = adoption or _Adoption(store, found)
-            adoption.add(found, split or _split_of(found.shard.name))
+        for found in _scans(store, list(splits), keys, workers):
+            adoption = adoption or _Adoption(store, found, earlier)
+            adoption.add(found, splits[found.shard.name])
             bar.update(found.shard.count)
     if adoption is None:
         raise DatasetError(f"the shards in {store} hold no samples")

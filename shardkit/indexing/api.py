@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardkit.catalog import Index, load_index, offsets_name
 from shardkit.errors import DatasetError, UsageError
 from shardkit.indexing import offsets
-from shardkit.indexing.adoption import adopt, foreign_shards
+from shardkit.indexing.adoption import adopt, splits_of
 from shardkit.indexing.keys import Keys
 from shardkit.options import check_split, one_of, tolerated_rejects, whole
 from shardkit.shards import ShardSet
@@ -37,15 +37,13 @@ class Indexed:
 
 def _write_offsets(store: Store, dataset: Index) -> None:
     for split in dataset.splits.values():
-        own = [shard for shard in split.shards if shard.origin == "shardkit"]
-        for shard, columns in zip(own, ShardSet(store, own, dataset.labels).sidecars(), strict=True):
+        (shards := ShardSet(store, split.shards, dataset.labels)).confirm_present()
+        for shard, columns in zip(split.shards, shards.sidecars(), strict=True):
             store.put(offsets_name(shard.name), offsets.of_own_shard(dataset, split, columns))
 
 
-def _is_ours(store: Store) -> bool:
-    """Say whether shardkit has written shards there, or begun to."""
-    if (dataset := Index.load(store)) is not None:
-        return not all(split.is_adopted for split in dataset.splits.values())
+def _is_begun(store: Store) -> bool:
+    """Say whether shardkit has begun to write shards there."""
     return any(name.startswith("work-") or name.endswith((".tar.npy", ".tfrecord.npy")) for name in store.list(PRIVATE))
 
 
@@ -69,19 +67,21 @@ def index(
     tolerated_rejects(max_bad, 0)
     workers = None if workers is None else whole("--workers", workers, 1)
     store, keys = connect(location, storage_options), Keys(image_key, label_key, path_key, labels)
-    is_ours = _is_ours(store)
-    names = [] if is_ours else foreign_shards(store, shards)
+    earlier = Index.load(store)
+    is_ours = not earlier.is_adopted if earlier else _is_begun(store)
+    splits = {} if is_ours else splits_of(store, shards, split, earlier)
     if is_ours and (keys != Keys() or shards or split):
         raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
-    if not (is_ours or names):
-        raise DatasetError(
-            f"{store} holds no TFRecord or tar files. If they have other names, give --shards 'PATTERN'."
-        )
+    if not (is_ours or splits):
+        wanted = f"file like {shards!r}" if shards else "TFRecord or tar files; --shards names others"
+        raise DatasetError(f"{store} holds no {wanted}. Folders in it are not searched: index each of them.")
+    if earlier and not is_ours and keys == Keys():
+        keys = Keys(**earlier.runs[0].settings["keys"])
     with lease.hold(store):
         if is_ours:
             _write_offsets(store, dataset := load_index(store))
         else:
-            dataset = adopt(store, names, keys, split, max_bad, workers, quiet)
+            dataset = adopt(store, splits, keys, max_bad, workers, quiet)
             dataset.save(store)
     return Indexed(
         str(store),

@@ -13,7 +13,7 @@ _CLASS = re.compile(r"(?i)image/class/label|cls|class")
 _EITHER = re.compile(r"(?i)labels?")
 _MASK = re.compile(r"(?i)image/segmentation/class/encoded|mask|(?:mask|seg)\.png")
 _PATH = re.compile(r"(?i)image/filename|file_?name|(?:image_?)?paths?|key")
-ANY_IMAGE = "*"
+ANY_IMAGE = "any image"
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,19 @@ class Keys:
                 + {"image": ", or --shards to leave this file out.", "label": ", or --labels none.", "path": "."}[what]
             )
 
-        image = one(self.image, "image", _IMAGE)
+        image = one(None if self.image == ANY_IMAGE else self.image, "image", _IMAGE)
         label = None if self.labels == "none" else one(self.label, "label", _TEXT, _CLASS, _EITHER, _MASK)
         path = one(self.path, "path") if self.path else next(filter(_PATH.fullmatch, record.fields), None)
         values = record.fields[label] if label else [0]
         if len(values) != 1:
             raise DatasetError(
-                f"{shard}: {label!r} holds {len(values)} values. Its keys are: {listed}. Give --label-key."
+                f"{shard}: {label!r} holds {len(values) or 'no'} texts or whole numbers. "
+                f"Its keys are: {listed}. Give --label-key."
             )
         is_class = isinstance(values[0], int) or _CLASS.fullmatch(label or "")
         labels = self.labels or ("class" if is_class else "mask" if _MASK.fullmatch(label or "") else "text")
         # In a tar, one sample may have a .jpg and the next a .png.
-        return Keys(ANY_IMAGE if record.key and not self.image else image, label, path, labels)
+        return Keys(ANY_IMAGE if record.key and self.image in (None, ANY_IMAGE) else image, label, path, labels)
 
     def value(self, record: Record, key: str | None) -> Value | None:
         names = list(filter(_IMAGE.fullmatch, record.fields)) if key == ANY_IMAGE else [key or ""]

@@ -2,6 +2,7 @@
 
 import gzip
 import mmap
+import re
 import shutil
 import tempfile
 import zlib
@@ -28,7 +29,7 @@ from shardkit.indexing.keys import Keys
 from shardkit.sidecar import COLUMNS, MASK_COLUMNS
 from shardkit.storage import Store
 from shardkit.storage.base import MAX_FILE_BYTES
-from shardkit.text import redact
+from shardkit.text import redact_image
 from shardkit.writing.job import scratch_folder
 
 GZIP = b"\x1f\x8b"
@@ -63,7 +64,9 @@ class _Samples:
     def _label(self, record: Record) -> bytes:
         if self.keys.labels in ("none", "mask"):
             return b""
-        if (label := self._bytes(record, self.keys.label)) is None:
+        label = self._bytes(record, self.keys.label)
+        # Test sets often give every sample the class -1.
+        if label is None or (self.keys.labels == "class" and re.fullmatch(rb"-[0-9]+\s*", label)):
             raise BadImage(Fault.NO_LABEL)
         is_text = b"\0" not in label and label.decode(errors="replace").encode() == label
         if not is_text or (self.keys.labels == "class" and not label.strip()):
@@ -78,11 +81,11 @@ class _Samples:
 
     def add(self, number: int, record: Record, image: bytes, shape: Checked) -> None:
         named = (self._bytes(record, self.keys.path) or b"").decode(errors="replace").replace("\0", "")
-        path = redact(named or record.key or f"{self.name}#{number}")
+        path = redact_image(named or record.key or f"{self.name}#{number}")
         try:
             if record.stop - record.start > 2 * MAX_FILE_BYTES:
                 raise BadImage(Fault.FILE_TOO_LARGE)
-            facts, label = self._span(record, "image", self.keys.image, Fault.MISSING), self._label(record)
+            facts, label = self._span(record, "image", self.keys.image, Fault.NOT_AN_IMAGE), self._label(record)
             shape = shape or images.inspect(image)
             if self.keys.labels == "mask":
                 from shardkit.images import masks
@@ -104,12 +107,22 @@ class _Samples:
         self.columns["labels"] += label
 
 
+def _checksum(file: IO[bytes]) -> int:
+    crc = file.seek(0)
+    while piece := file.read(_PIECE):
+        crc = google_crc32c.extend(crc, piece)
+    file.seek(0)
+    return crc
+
+
 @contextmanager
-def _unpacked(store: Store, name: str) -> Iterator[tuple[IO[bytes], bool]]:
+def _unpacked(store: Store, name: str) -> Iterator[tuple[IO[bytes], int | None]]:
+    """Yield a shard's plain bytes and, if it is gzipped, the CRC of the file itself."""
     with ExitStack() as stack:
         file = stack.enter_context(store.open(name))
         is_packed = foreign.format_of(head := file.read(512)) is None and head.startswith(GZIP)
         file.seek(0)
+        crc = _checksum(file) if is_packed else None
         if is_packed:
             packed, file = (
                 gzip.GzipFile(fileobj=file),
@@ -117,11 +130,11 @@ def _unpacked(store: Store, name: str) -> Iterator[tuple[IO[bytes], bool]]:
             )
             shutil.copyfileobj(packed, file)
             file.seek(0)
-        yield file, is_packed
+        yield file, crc
 
 
 def _scan(store: Store, name: str, keys: Keys, lines: list[str]) -> Scan | None:
-    with _unpacked(store, name) as (file, is_packed):
+    with _unpacked(store, name) as (file, packed_crc):
         if not (head := file.read(512)).strip(b"\0"):
             return None
         if (format := foreign.format_of(head)) is None:
@@ -137,12 +150,9 @@ def _scan(store: Store, name: str, keys: Keys, lines: list[str]) -> Scan | None:
                     samples.add(len(lines) - len(batch) + at, batch[at], files[at], shape)
             if samples is None:
                 return None
-            crc = 0
-            for start in range(0, len(data), _PIECE):
-                crc = google_crc32c.extend(crc, data[start : start + _PIECE])
-            shard = Shard(name, len(samples.columns["row"]), len(data), crc, 0, 0, "gzip" if is_packed else "adopted")
-        if is_packed:
-            file.seek(0)
+            origin = "adopted" if packed_crc is None else "gzip"
+            shard = Shard(name, len(samples.columns["row"]), len(data), _checksum(file), 0, 0, origin, packed_crc)
+        if packed_crc is not None:
             with store.create(shard.file) as copy:
                 shutil.copyfileobj(file, copy)
     columns = {name: np.array(samples.columns[name], kind) for name, kind in (COLUMNS | MASK_COLUMNS).items()}

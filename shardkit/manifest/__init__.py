@@ -45,7 +45,8 @@ class Manifest:
         """Take new labels from another manifest. The options for parsing are that one's."""
         if sources > 1 or not self.stored or self.stored.labels == "mask":
             raise UsageError("--relabel mends the text or class labels of one shardkit dataset, given as the source")
-        parsing, self._parsing = self._parsing, Parsing()
+        parsing = self._parsing
+        self._parsing = Parsing(labels=parsing.labels if parsing.labels == "class-names" else None)
         labels = parsing.labels or (None if parsing.lexicon else self.stored.labels)
         fixes = Manifest(location, replace(parsing, labels=labels), self._options)
         self.stored.fixes = Fixes(fixes.name, fixes.rows(codes))

@@ -20,7 +20,8 @@ _NUMBERS = re.compile(rf"\0[ \[]*+{_NUMBER}(?:[ ,]++{_NUMBER})*+[ \]]*+(?=\0)")
 _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
 _ANY_NUMBER = re.compile(r"[-+]?[0-9][0-9., ]*")
 _AS_FLOAT = re.compile(r"^([0-9]+)\.0+$")
-_CLASS_ID = re.compile(r"[0-9]{1,9}")
+CLASS_ID = re.compile(r"[0-9]{1,9}")
+_IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
 _SAMPLE = 200
 
 
@@ -75,11 +76,12 @@ class Census:
         self.kind = self._listing.labels
         if labels:
             self._example = f"{self._listing.unit} {rows.lines[rows.labels.index(labels[0])]}: {excerpt(labels[0])}"
-        if (
-            self._codes.charset
-            and self._listing.dialect != "dataset"
-            and _most(labels, re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+").fullmatch)
-        ):
+        if (charset := self._codes.charset) and self._listing.dialect != "dataset" and _most(labels, _IDS.fullmatch):
+            if set(labels[0]) <= set(charset.characters):
+                raise ManifestError(
+                    f"{self._name}, {self._example}: the charset has these digits and separators, so the labels "
+                    "could be ids or text. Give --labels char-ids or --labels text."
+                )
             self.kind = "char-ids"
         elif self.kind:
             return
@@ -169,7 +171,7 @@ class Census:
 
 def are_class_ids(classes: set[str]) -> bool:
     """Say whether class labels are ids, which are kept, or names, which get numbered."""
-    names = [label for label in classes if not _CLASS_ID.fullmatch(label)]
+    names = [label for label in classes if not CLASS_ID.fullmatch(label)]
     if names and (len(names) < len(classes) / 2 or all(map(_ANY_NUMBER.fullmatch, names))):
         raise ManifestError(
             f"the class labels look like ids, but {excerpt(min(names))} is not a whole number from 0 to 999,999,999. "

@@ -74,6 +74,13 @@ def _detect(name: str, stem: str, sample: Sample, parsing: Parsing) -> str:
         raise _unreadable(name, sample)
     # Nothing in the rows of COCO-Text tells them from any other table of ids.
     special = ["mjsynth", "icdar", "mlt", "iam", "mxnet", "cute80", *["coco-text"] * stem.endswith("words_gt")]
+    # A header, or a kind of label that those dialects do not have, says that this is a table like any other.
+    if tables.has_known_header(sample):
+        special = ["icdar", "iam"]
+    elif parsing.labels in ("class", "class-names", "char-ids"):
+        special.remove("mjsynth")
+    elif parsing.labels == "text":
+        special.remove("mxnet")
     general = ["\t,;|", "space", "paths"] if sample.with_image else ["\t", ",;|", "space", "paths"]
     if not sample.with_image and not PATH_HEADING.fullmatch(re.split("[,;|]", next(iter(sample.lines.values())))[0]):
         general = ["\t", "space", ",;|", "paths"]

@@ -1,5 +1,6 @@
 """From a path as a manifest spells it to the file that it means."""
 
+import os
 import posixpath
 import unicodedata
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from shardkit.arrays import Array, pick
 from shardkit.catalog import Index
 from shardkit.storage.survey import normalised
-from shardkit.text import redact
+from shardkit.text import redact_image
 
 
 def file_names(paths: Sequence[str] | Sequence[bytes], prefix: str | None = None) -> list[str]:
@@ -36,17 +37,23 @@ class Origin(NamedTuple):
         names = file_names(paths, self.drop_prefix)
         joined = "\0" + "\0".join(names)
         if "://" in joined:
-            joined = "\0" + "\0".join(map(redact, names))
+            joined = "\0" + "\0".join(map(redact_image, names))
         joined = unicodedata.normalize("NFC", joined.replace("\0" + self.root.rstrip("/") + "/", "\0"))
         return normalised(joined.split("\0")[1:]) if paths else []
 
     def located(self, paths: list[str]) -> list[str]:
         """Return whole addresses, which are equal for the same file."""
-        names, top = self.below(paths), self.root.rstrip("/") + "/"
+        names = self.below(paths)
+        top = (os.path.realpath(self.root) if self.root[:1] == "/" else self.root).rstrip("/") + "/"
         joined = "\0" + "\0".join(names)
         if "\0/" not in joined and "\0../" not in joined and "://" not in joined:
             return list(map(top.__add__, names))
         return [name if "://" in name else posixpath.normpath(posixpath.join(top, name)) for name in names]
+
+
+def tidied(paths: list[str]) -> list[str]:
+    """Spell paths in one way, whatever their root."""
+    return Origin(0, "\0", None).below(paths)
 
 
 def origins_of(index: Index) -> list[Origin]:

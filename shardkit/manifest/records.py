@@ -25,7 +25,7 @@ _DETECTION = re.compile(r'"(?:imgToAnns|anns|annotations|categories|polygons?|bb
 _AS_TYPED: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda name: None}
 _JSON = json.JSONDecoder(**_AS_TYPED)
 _PAIRS = json.JSONDecoder(**_AS_TYPED, object_pairs_hook=tuple)  # keeps repeated keys
-_INVALID = ValueError, RecursionError
+_INVALID = ValueError, RecursionError, msgspec.DecodeError
 
 Pair = tuple[Any, Any]
 
@@ -84,7 +84,7 @@ class _Fields:
         if 2 * sum(_label(cell) is None and cell is not None for cell in cells[self.label]) > len(records):
             raise ManifestError(
                 f"{name}: {excerpt(self.label)} holds no text or number, as in a detection file. {NOT_CROPS} "
-                "If another key labels the whole image, give --label-column."
+                "If another key labels the whole image, give --label-column. From pandas, save with orient='records'."
             )
         fields = [("path", str), ("label", str | int)]
         self.kind = msgspec.defstruct("Row", fields, rename={"path": self.path, "label": self.label}, gc=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardkit.catalog import choose_split, load_index
 from shardkit.errors import ManifestError
-from shardkit.manifest.places import Origin, origins_of, spell
+from shardkit.manifest.places import Origin, origins_of, spell, tidied
 from shardkit.manifest.rows import Listing, Rows
 from shardkit.shards import ShardSet, entries_of
 from shardkit.sidecar import strings
@@ -25,7 +25,7 @@ class Fixes:
         self._images: dict[str, str] = {}  # the whole address that each fix has met
         self.changed = 0
         for rows in blocks:
-            for at, path in enumerate(Origin(0, "\0", None).below(rows.paths)):
+            for at, path in enumerate(tidied(rows.paths)):
                 place = f"{name}, line {rows.lines[at]}"
                 if at in rows.faults:
                     raise ManifestError(f"{place}: {rows.faults[at].detail}. Every row of --relabel must be usable.")
@@ -66,8 +66,10 @@ class StoredRows:
         self.counts = {split or name: index.splits[name].count for name in names}
         self.shards = ShardSet(store, [shard for name in names for shard in index.splits[name].shards], index.labels)
         self.origins = origins_of(index)
-        self.settings = next(run.settings for run in reversed(index.runs) if run.split in names)
-        self.labels = "class-names" if index.classes is not None else index.labels
+        latest = {run.split: run.settings for run in index.runs}
+        self.settings = latest["train" if "train" in names else names[0]]
+        self.holdouts: dict[str, str] = {split or name: latest[name].get("holdout", "") for name in names}
+        self.labels = index.labels
         self.fixes: Fixes | None = None
 
     def _blocks(self, remarks: list[str]) -> Iterator[Rows]:

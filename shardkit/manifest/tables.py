@@ -55,7 +55,11 @@ def _head(sample: Sample, separator: str) -> tuple[list[str], int]:
         cells = [cell.strip().lstrip("# ") or cell.strip() for cell in _cells(line, separator)]
         filled = list(filter(None, cells))
         is_known = len(filled) > 1 and any(map(PATH_HEADING.fullmatch, filled))
-        if is_known or (len(filled) > 1 and sample.with_image and not header and not PATH_LIKE.search(filled[0])):
+        is_known |= filled[:2] == ["0", "1"]  # as pandas heads columns that have no names
+        # Of two lines that could be the header, one with another number of cells is the title.
+        if is_known or (
+            len(filled) > 1 and sample.with_image and len(cells) != len(header) and not PATH_LIKE.search(filled[0])
+        ):
             header, start = cells, number + 1
             if is_known:
                 break
@@ -64,6 +68,11 @@ def _head(sample: Sample, separator: str) -> tuple[list[str], int]:
         elif is_title:
             header, start = [], number + 1
     return header, start
+
+
+def has_known_header(sample: Sample) -> bool:
+    separator = separator_of(sample, "".join(SEPARATORS))
+    return bool(separator and any(map(PATH_HEADING.fullmatch, filter(None, _head(sample, separator)[0]))))
 
 
 def _unquoted(cells: list[str]) -> list[str]:
@@ -188,7 +197,8 @@ class _Table:
 def _width(rows: list[list[str]], header: list[str], separator: str, is_literal: bool) -> int:
     counts = Counter(map(len, rows))
     if header:
-        return len(header)
+        is_padded = len(rows) > 1 and all(row[len(header) :] == [""] for row in rows)
+        return len(header) + is_padded
     if separator != "\t" and (is_literal or 2 * counts[2] >= len(rows)):
         return 2
     return max(2, counts.most_common(1)[0][0])

@@ -48,5 +48,7 @@ class KerasWatch(keras.callbacks.Callback):  # type: ignore[name-defined,misc]
         steps, waiting, longest = self._clock.numpy().tolist()
         stepping = max(0.0, self._last - self._first - waiting)
         self.verdict = Verdict(int(steps), waiting, stepping, longest).explained(self._source)
+        if not steps and self._last > self._first:
+            self.verdict = Verdict(detail="KerasWatch saw no batch. Give fit its `dataset`, not the one that it wraps.")
         if self._report:
             self._report(self.verdict)

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardkit.arrays import Array, scattered
 from shardkit.catalog import Index, load_index
-from shardkit.errors import UsageError
+from shardkit.errors import Fault, UsageError
 from shardkit.images import masks, pixels
 from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
 from shardkit.options import whole
@@ -140,7 +140,7 @@ def preview(
     stem = re.sub(r"[^\w-]+", "_", os.path.basename(str(store).rstrip("/")))[:60]
     folder, name = connect_parent(output or f"{stem}-preview.html", storage_options)
     [before] = folder.ranges([(name, 0, 100)])
-    if isinstance(before, bytes) and before and b'content="shardkit"' not in before:
+    if before is Fault.NOT_A_FILE or (isinstance(before, bytes) and before and b'content="shardkit"' not in before):
         raise UsageError(f"{folder.locate(name)} exists, and is no preview. Give another --output.")
     info = describe(store, index, split)
     page = [_HEAD, f"<title>{html.escape(printable(info.location))}</title><h1>{_text(info.location)}</h1>"]

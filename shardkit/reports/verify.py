@@ -51,7 +51,12 @@ class Verification:
             *(f"  {one}" for one in self.problems[:_SHOWN]),
         ]
         lines += ["  and more; --json lists them all."] * (len(self.problems) > _SHOWN)
-        return "\n".join([*lines, "Restore these files from a copy, or write the split again with --overwrite."])
+        return "\n".join(
+            [
+                *lines,
+                "Restore bad files from a copy, or repeat `write` with --overwrite, or `index` for adopted shards.",
+            ]
+        )
 
 
 def _checksum(store: Store, name: str, size: int, stop: threading.Event) -> int:
@@ -102,6 +107,10 @@ def _check(store: Store, index: Index, stop: threading.Event, shard: Shard) -> P
         return Problem(*error.place)
     if not twins:
         return _damaged_record(shards, columns)
+    if shard.packed_crc32c is not None:
+        [(_, size)] = store.stat([shard.name])
+        if isinstance(size, Fault) or _checksum(store, shard.name, size, stop) != shard.packed_crc32c:
+            return Problem(store.locate(shard.name), None, "it is missing or has changed; its unpacked copy is whole")
     if len(columns["row"]) != shard.count:
         return Problem(
             store.locate(catalog.NAME), None, f"{shard.name} has {len(columns['row']):,} samples, not {shard.count:,}"

@@ -39,7 +39,7 @@ class Verdict:
 
     def __str__(self) -> str:
         if not self.steps:
-            return "too few batches to judge."
+            return self.detail or "too few batches to judge."
         figures = (
             f"{self.steps:,} steps of {self.step_seconds / self.steps * 1e3:.1f} ms waited {self.share:.1%} of the "
             f"time, and {self.longest_wait * 1e3:,.0f} ms at the longest"

@@ -158,6 +158,10 @@ class LocalStore(Store):
                 yield from (entry.name + "/" if entry.is_dir() else entry.name for entry in entries)
         except FileNotFoundError:
             return
+        except NotADirectoryError:
+            raise StorageError(
+                f"{self.path(folder) if os.path.isdir(self.url) else self} is a file. Give a folder."
+            ) from None
         except OSError as error:
             raise StorageError(f"cannot list the folder {self.path(folder).rstrip('/')}: {error.strerror}") from None
 

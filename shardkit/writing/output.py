@@ -46,12 +46,10 @@ class Output:
         """Return what of the dataset stays when a run is committed."""
         if self.index is None:
             return None
-        for split in settings.splits:
-            if split in self.index.splits and self.index.splits[split].is_adopted:
-                raise OutputError(
-                    f"split '{split}' of {self._store} is shards that others wrote, which shardkit never changes. "
-                    "Choose another folder or --split."
-                )
+        if self.index.is_adopted:
+            raise OutputError(
+                f"{self._store} holds shards that others wrote, which stay as they are. Choose another OUT."
+            )
         if settings.append:
             refuse_unlike(settings, self.index)
         return self.index if settings.append else self.index.without(settings.splits)

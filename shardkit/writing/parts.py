@@ -19,7 +19,7 @@ from shardkit.formats import FORMATS
 from shardkit.formats.common import Memo, Samples, joined
 from shardkit.images.common import Shape
 from shardkit.storage import Store
-from shardkit.text import redact
+from shardkit.text import redact_image
 from shardkit.writing.job import Job, order_keys
 from shardkit.writing.source import Outcomes, Sample, Source
 from shardkit.writing.spool import Selection
@@ -108,7 +108,7 @@ def _write_run(part: Checksummed, entries: dict[int, bytes], keys: Array, receip
 
 
 def _redacted(paths: list[bytes]) -> list[bytes]:
-    return [redact(path.decode()).encode() for path in paths]
+    return [redact_image(path.decode()).encode() for path in paths]
 
 
 def _make(job: Job, source: Source, selection: Selection, name: str) -> Array:

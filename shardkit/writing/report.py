@@ -81,7 +81,10 @@ class Report:
         if self.filtered > self.skipped:
             lines.append(f"Left out {counted(self.filtered - self.skipped, 'row')} on request.")
         if self.mask_values:
-            hint = " --mask-threshold 128 would make them 0 and 1." * (self.mask_values == [0, 255])
+            hint = {
+                (0, 255): " --mask-threshold 128 would make them 0 and 1.",
+                (0,): " All of them are empty; if they were 0 and 1, leave out --mask-threshold.",
+            }.get(tuple(self.mask_values), "")
             lines.append(f"The masks have the values {', '.join(map(str, self.mask_values))}.{hint}")
         lines += [
             f"Split '{one.split}' also has the images of {counted(one.rows, 'row')}, such as {one.example}"

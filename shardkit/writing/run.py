@@ -24,7 +24,7 @@ from shardkit.writing.output import Output
 from shardkit.writing.plan import Plan
 from shardkit.writing.report import Report
 from shardkit.writing.rounds import Rounds, Tally, rejects_of
-from shardkit.writing.settings import Settings, copied_holdout
+from shardkit.writing.settings import Settings, noted
 from shardkit.writing.shares import Division, Share
 from shardkit.writing.spool import Spool
 from shardkit.writing.trial import Trial, try_rows
@@ -56,6 +56,9 @@ class Writer:
         inputs = [settings.describe(), kinds, spool.origins, spool.digest.hexdigest(), spool.charset]
         self._fingerprint = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
         taken = [split for split in settings.splits if old and split in old.splits and not settings.append]
+        copied = {name for one in spool.manifests if one.stored for name in one.stored.counts}
+        if self._is_in_place and (lost := sorted(set(taken) - copied)):
+            raise UsageError(f"this would replace split '{lost[0]}' without copying its samples. Leave out --split.")
         if old and taken:
             same = [run for run in old.runs if run.fingerprint == self._fingerprint]
             is_whole = [run.split for run in same] == settings.splits
@@ -135,13 +138,13 @@ class Writer:
         return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
 
     def _run(self, attempt: Attempt, share: Share, bad: Array, earlier: int) -> Run:
-        job, spool, settings = attempt.job, self._spool, self._settings.describe()
+        job, spool = attempt.job, self._spool
         written = sum(shard.count for shard in attempt.shards)
         assert written + len(bad) == share.count, "rows were lost or repeated"
         return Run(
             fingerprint=self._fingerprint,
             split=job.split,
-            settings=settings | {"holdout": settings["holdout"] or copied_holdout(spool.manifests, settings["splits"])},
+            settings=noted(self._settings, job.split, spool.manifests),
             manifests=self._manifests,
             roots=[[job.first_row + origin.first_row, *origin[1:]] for origin in spool.origins],
             first_row=job.first_row,

@@ -56,7 +56,7 @@ def shape(chosen: dict[str, Any], mask_rule: MaskRule) -> tuple[Holdout, Layout,
 def _of_append(given: dict[str, Any], index: Index, split: str) -> dict[str, Any]:
     runs = [run for run in index.runs if run.split == split]
     stored = {name: value for name, value in (runs or index.runs)[-1].settings.items() if name in _DEFAULTS}
-    if not runs or runs[-1].settings.get("splits", [split])[0] != split:
+    if not runs:
         stored["holdout"] = ""
     return stored | given
 
@@ -64,6 +64,12 @@ def _of_append(given: dict[str, Any], index: Index, split: str) -> dict[str, Any
 def refuse_unlike(settings: Settings, index: Index) -> None:
     """Refuse to append samples that differ in form from those that a split has."""
     now = settings.describe()
+    rules = [run.settings["mask_rule"] for run in index.runs if run.split in settings.splits]
+    if rules and any(rules[-1].values()) and settings.recipe.mask_rule == MaskRule():
+        raise UsageError(
+            "the stored masks went through --mask-threshold or --mask-map. Give it again or, if the new masks "
+            "hold class indices already, a map that keeps them, as in --mask-map 0=0,1=1."
+        )
     for run in index.runs:
         for name, option in _FIXED.items() if run.split in settings.splits else ():
             before = parse_size(run.settings[name]) if name == "size" else run.settings[name]
@@ -81,15 +87,20 @@ def inherited(given: dict[str, Any], sources: list[Manifest], appended: Index | 
         return given
     # Its samples were shuffled when they were stored, and keep their places unless a seed asks otherwise.
     own = {name: value for name, value in stored.settings.items() if name in (*_FIXED, "shard_size")}
+    if "holdout" in given:  # the shares that it has held out already come first
+        earlier = Holdout.parse(stored.holdouts.get(split, "")).shares
+        shares = {name: share for name, share in earlier if name in stored.counts}
+        given = given | {
+            "holdout": str(Holdout(tuple((shares | dict(Holdout.parse(given["holdout"]).shares)).items())))
+        }
     return own | {"shuffle": "seed" in given} | given
 
 
-def copied_holdout(sources: list[Manifest], splits: list[str]) -> str:
-    """Return the holdout that made a copied dataset's splits, for a later append to the copy."""
-    for stored in filter(None, (source.stored for source in sources)):
-        if set(stored.settings.get("splits", [None])) <= set(splits):
-            return str(stored.settings["holdout"])
-    return ""
+def noted(settings: Settings, split: str, sources: list[Manifest]) -> dict[str, Any]:
+    """Return the settings that a later append to a split inherits. A copy keeps its source's holdout."""
+    holdouts = [str(settings.holdout)] if split == settings.splits[0] else []
+    holdouts += [source.stored.holdouts.get(split, "") for source in sources if source.stored]
+    return settings.describe() | {"holdout": next(filter(None, holdouts), "")}
 
 
 def splits_of(sources: list[Manifest], split: str | None, holdout: Holdout) -> list[str]:

@@ -1,5 +1,6 @@
 """Which split each row of a run goes to, and which rows a dataset holds already."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,14 +10,15 @@ from google_crc32c import value as crc32c
 from shardkit.arrays import Array, hashes, scramble
 from shardkit.catalog import Index
 from shardkit.errors import Fault, OutputError
-from shardkit.manifest.places import origins_of, spell
+from shardkit.manifest.places import origins_of, spell, tidied
 from shardkit.options import Holdout
 from shardkit.shards import ShardSet
 from shardkit.sidecar import strings
 from shardkit.storage import Store
-from shardkit.text import excerpt, redact
+from shardkit.text import excerpt
 from shardkit.writing.spool import Selection, Spool
 
+logger = logging.getLogger("shardkit")
 _LEFT_OUT = 128  # added to a row's side
 
 
@@ -59,7 +61,9 @@ class _Stored:
         for start, (places, labels) in zip(self._shards.starts, self._columns(with_labels), strict=False):
             self.images[start : start + len(places)] = hashes(places)
             if with_labels:
-                self.samples[start : start + len(places)] = _paired(self.images[start : start + len(places)], labels)
+                self.samples[start : start + len(places)] = self.paired(
+                    self.images[start : start + len(places)], labels
+                )
         self.images.sort()
         self.samples.sort()
 
@@ -71,18 +75,27 @@ class _Stored:
     def label_of(self, place: str) -> str:
         return next(labels[places.index(place)] for places, labels in self._columns(True) if place in places)
 
+    def paired(self, images: Array, labels: list[str]) -> Array:
+        paired: Array = images * 1_000_003 + hashes(tidied(labels) if self._shards.has_masks else labels)
+        return paired
 
-def _paired(images: Array, labels: list[str]) -> Array:
-    paired: Array = images * 1_000_003 + hashes(labels)
-    return paired
+    def has_elsewhere(self, names: list[str], labels: list[str]) -> bool:
+        """Say whether most of some rows are stored with the same label, if under another root."""
+        lacking = set(zip(names, labels, strict=True))
+        wanted = len(lacking)
+        for columns in self._shards.sidecars():
+            stored = spell(self._origins, columns["row"], strings(columns, "path"), is_whole=False)
+            lacking.difference_update(zip(stored, strings(columns, "label"), strict=True))
+        return 2 * len(lacking) < wanted
 
 
 def _held_out(names: list[str], holdout: Holdout, splits: list[str], sides: Array) -> Array:
-    """Move some rows of the first split. Where one goes depends on nothing but its path and the shares."""
-    draws = scramble(np.fromiter(map(crc32c, map(str.encode, names)), np.uint64), "holdout") / 2.0**64
-    edges = np.cumsum([share for _, share in holdout.shares])
-    moved = np.array([*(splits.index(name) for name, _ in holdout.shares), 0]).take(edges.searchsorted(draws, "right"))
-    return np.where(sides == 0, moved, sides)
+    """Move some rows of the first split. Each share has a draw of its own, so adding one moves no other's rows."""
+    numbers, left = np.fromiter(map(crc32c, map(str.encode, names)), np.uint64), 1.0
+    for name, share in holdout.shares:
+        is_drawn = scramble(numbers, "holdout", name) / 2.0**64 < share / left
+        sides, left = np.where((sides == 0) & is_drawn, splits.index(name), sides), left - share
+    return sides
 
 
 class Division:
@@ -97,8 +110,10 @@ class Division:
         self.skipped = 0  # rows that are stored already
         self.overlaps: dict[str, Overlap] = {}
         held = list(base.splits) if base else []
-        self._own = _Stored(store, base, splits, True) if base and set(held) & set(splits) else None
-        self._others = {name: _Stored(store, base, [name], False) for name in held if base and name not in splits}
+        # An append skips what any split has, or a grown manifest would bring held-out rows back.
+        compared = held if set(held) & set(splits) else []
+        self._own = _Stored(store, base, compared, True) if base and compared else None
+        self._others = {name: _Stored(store, base, [name], False) for name in held if base and not compared}
         for selection in spool.sweep() if holdout.shares or base or spool.filtered else ():
             own = slice(selection.rows[0], selection.rows[-1] + 1)
             paths, labels = selection.texts()
@@ -110,6 +125,13 @@ class Division:
             if base:
                 is_left_out |= self._compare(selection, spell(spool.origins, selection.numbers, paths, True), labels)
             sides[own][is_left_out] += _LEFT_OUT
+        if self._own and not self.skipped:
+            first = next(spool.sweep())
+            if self._own.has_elsewhere(spell(spool.origins, first.numbers, first.texts()[0], False), first.texts()[1]):
+                logger.warning(
+                    "shardkit: the dataset has these paths and labels under another root. If the images have only "
+                    "moved, this stores them twice: stop, and link the old root to the new one."
+                )
         del self._own, self._others
         counts = sum(np.bincount(sides[at : at + 2**20], minlength=256) for at in range(0, len(sides), 2**20))
         self.shares = [
@@ -126,10 +148,7 @@ class Division:
         images, is_fit = hashes(places), selection.faults == 0
         is_stored = np.zeros(len(places), bool)
         if self._own:
-            shown = (
-                list(map(redact, labels)) if self._spool.manifests[selection.source].census.stored == "mask" else labels
-            )
-            is_stored = is_fit & _among(_paired(images, shown), self._own.samples)
+            is_stored = is_fit & _among(self._own.paired(images, labels), self._own.samples)
             self.skipped += int(is_stored.sum())
             for at in np.flatnonzero(is_fit & ~is_stored & _among(images, self._own.images))[:1]:
                 raise OutputError(

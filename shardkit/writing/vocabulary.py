@@ -6,10 +6,10 @@ from shardkit.catalog import Index
 from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.manifest import Manifest
 from shardkit.manifest.codes import Charset
-from shardkit.manifest.labels import are_class_ids
+from shardkit.manifest.labels import CLASS_ID, are_class_ids
 
 
-def _grown(known: list[str], found: set[str]) -> list[str]:
+def grown(known: list[str], found: set[str]) -> list[str]:
     return known + sorted(found.difference(known))
 
 
@@ -45,7 +45,15 @@ def extended(start: Index | None, sources: list[Manifest]) -> Index:
                 f"{source.census.stored}. A dataset has one kind of label; give --labels."
             )
     labels, names = censuses[0].stored, set[str]().union(*(census.classes for census in censuses))
-    are_names = any(census.kind == "class-names" for census in censuses) or (start and start.classes is not None)
+    known = start.classes if start else None
+    for source in sources if known is not None else ():
+        numbers = sorted(name for name in source.census.classes.difference(known or ()) if CLASS_ID.fullmatch(name))
+        if numbers and source.census.kind != "class-names":
+            raise ManifestError(
+                f"{source.name} has the class {numbers[0]}, which looks like an id, and the dataset's classes have "
+                "names. Give their names or, if this is a new class's name, --labels class-names."
+            )
+    are_names = any(census.kind == "class-names" for census in censuses) or known is not None
     own = Index(labels, classes=[] if labels == "class" and (are_names or not are_class_ids(names)) else None)
     start = start or own
     if _kind(start) != _kind(own):
@@ -53,7 +61,7 @@ def extended(start: Index | None, sources: list[Manifest]) -> Index:
             f"the dataset's other splits are labelled with {_kind(start)}, and this run with {_kind(own)}. "
             "Give the same --labels, or write to another folder."
         )
-    alphabet = _grown(start.alphabet, set[str]().union(*(census.characters for census in censuses)))
+    alphabet = grown(start.alphabet, set[str]().union(*(census.characters for census in censuses)))
     if start.blank == "last" and alphabet != start.alphabet:
         raise UsageError("this charset has the blank last, so a new character would change its id; it cannot grow")
-    return replace(start, alphabet=alphabet, classes=None if start.classes is None else _grown(start.classes, names))
+    return replace(start, alphabet=alphabet, classes=None if start.classes is None else grown(start.classes, names))
