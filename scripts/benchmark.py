@@ -8,11 +8,12 @@ and then: pip install matplotlib; pip install --no-deps litdata lightning-utilit
 """
 
 import argparse
+import compileall
 import os
 from pathlib import Path
 
 from bench import full_size, inspecting, parsing, reading, remote, summary, writing
-from bench.harness import Bench, stay_on_loopback
+from bench.harness import SCRIPTS, Bench, stay_on_loopback
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
@@ -33,6 +34,7 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     stay_on_loopback()
+    compileall.compile_dir(SCRIPTS.parent / "shardkit", quiet=1)  # as pip does, for the peers too
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     bench = Bench(args.folder.resolve(), args.repeats, args.scale, args.seed)
     for name in args.suites or SUITES:

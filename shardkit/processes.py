@@ -1,9 +1,14 @@
-"""Tie a worker process's life to its parent's."""
+"""What all worker processes share: their environment, and a life that is tied to their parent's."""
 
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+Submit = Callable[[Callable[[], Any]], Future[Any]]
 
 WORKER_ENVIRONMENT = {
     # A worker has one core to itself.

@@ -1,5 +1,7 @@
 """The command line. Heavy modules load only once a command needs them."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -39,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments.pop("command")
     # NumPy's BLAS threads spin as they start, and nothing here uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Looking for cycles while modules load, and again as Python exits, would be a fifth of a small job.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     handler, logger = logging.StreamHandler(), logging.getLogger("shardkit")

@@ -97,6 +97,11 @@ def resized(mask: Array, height: int, width: int) -> Array:
     return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
 
+def _indices(data: bytes, lines: bytes) -> Array:
+    indices = png.unfiltered(lines, int.from_bytes(data[20:24], "big"))
+    return pixels.decode(data, PNG, 0, 0, 1)[:, :, 0] if indices is None else indices
+
+
 def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     """Return a mask's classes, the distinct ones, and a plain PNG of them if the file already is one."""
     plain = indices = None
@@ -106,8 +111,7 @@ def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
         elif data.startswith(png.SIGNATURE):
             plain = png.without_palette(data) if rule == MaskRule() else data
             shape, lines = png.inflated(plain)
-            if shape and shape[3] == 1 and (indices := png.unfiltered(lines, shape[1])) is None:
-                indices = decode(plain)
+            indices = _indices(plain, lines) if shape and shape[3] == 1 else None
         plain = None if indices is None else plain
         picture = _decoded(data) if indices is None else _Picture(indices, _GREYS, _GREYS[:, 0])
     except BadImage:
@@ -141,6 +145,7 @@ def store(data: bytes, rule: MaskRule, source: tuple[int, int], target: tuple[in
 
 def decode(data: bytes) -> Array:
     """Return a stored mask as height x width."""
-    if data[24:26] != b"\x08\x00" or not data.startswith(png.SIGNATURE):  # as in shards that others wrote
+    # Shards that others wrote may hold any mask, even a rotated one.
+    if data[24:26] != b"\x08\x00" or not data.startswith(png.SIGNATURE) or b"eXIf" in data or b"tRNS" in data:
         return _read(data, MaskRule())[0].copy()
-    return pixels.decode(data, PNG, 0, 0, 1)[:, :, 0]
+    return _indices(data, b"" if data[png.INTERLACED] else png.lines(data)).copy()

@@ -12,6 +12,7 @@ from shardkit.images.common import PNG, Checked, check_pixels, is_upright
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK = struct.Struct(">I4s")
 _FILTERS = bytes(range(5))
+INTERLACED = 28  # the byte that says so
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 # The first column, first row and steps of each interlacing pass.
 _ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
@@ -65,31 +66,52 @@ def inflated(data: bytes) -> tuple[Checked, bytes]:
         for rows, columns in passes or [(height, width)]:
             if rows and columns:
                 stride = 1 + (columns * _SAMPLES[colour] * bits + 7) // 8
-                lines, rest = inflater.decompress(rest, rows * stride), inflater.unconsumed_tail
-                if len(lines) < rows * stride:
+                found, rest = inflater.decompress(rest, rows * stride), inflater.unconsumed_tail
+                if len(found) < rows * stride:
                     raise BadImage(Fault.TRUNCATED)
-                if lines[::stride].translate(None, _FILTERS):
+                if found[::stride].translate(None, _FILTERS):
                     raise BadImage(Fault.DAMAGED)
         exact = not inflater.decompress(rest, 1) and inflater.eof
     except zlib.error:  # type: ignore[misc]
         raise BadImage(Fault.DAMAGED) from None
     is_plain = plain and exact and bits == 8 and colour in (0, 2)
-    return (PNG, height, width, channels) if is_plain else None, b"" if interlaced else lines
+    return (PNG, height, width, channels) if is_plain else None, b"" if interlaced else found
 
 
-def unfiltered(lines: bytes, height: int) -> Array | None:
+def unfiltered(filtered: bytes, height: int) -> Array | None:
     """Return the samples of rows that have no filter, as a palette's indices seldom do."""
-    rows = np.frombuffer(lines, np.uint8).reshape(height, -1) if lines else None
+    rows = np.frombuffer(filtered, np.uint8).reshape(height, -1) if filtered else None
     return None if rows is None or rows[:, 0].any() else rows[:, 1:]
 
 
 def _chunk(kind: bytes, body: bytes) -> bytes:
-    return _CHUNK.pack(len(body), kind) + body + zlib.crc32(kind + body).to_bytes(4, "big")
+    return b"".join([_CHUNK.pack(len(body), kind), body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4, "big")])
+
+
+def _file(width: int, height: int, colour: int, interlaced: int, compressed: bytes) -> bytes:
+    header = struct.pack(">IIBBHB", width, height, 8, colour, 0, interlaced)
+    return b"".join([SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", compressed), _chunk(b"IEND", b"")])
+
+
+def lines(data: bytes) -> bytes:
+    """Return the filtered rows of a PNG that was checked before."""
+    is_bare = data[37:41] == b"IDAT" and int.from_bytes(data[33:37], "big") + 57 == len(data)
+    return zlib.decompress(data[41:-16] if is_bare else b"".join(_chunks(data)[0]))
+
+
+def of_lines(rows: Array, channels: int) -> bytes:
+    """Return filtered rows as a PNG with no compression."""
+    data, blocks = rows.tobytes(), [b"\x78\x01"]
+    for start in range(0, len(data), 0xFFFF):
+        block = data[start : start + 0xFFFF]
+        blocks += [struct.pack("<?HH", start + 0xFFFF >= len(data), len(block), len(block) ^ 0xFFFF), block]
+    stream = b"".join([*blocks, zlib.adler32(data).to_bytes(4, "big")])
+    return _file((rows.shape[1] - 1) // channels, len(rows), 0 if channels == 1 else 2, 0, stream)
 
 
 def without_palette(data: bytes) -> bytes:
     """Return an 8-bit palette PNG as a grey one of its indices, which are coded alike. Any other stays as it is."""
     if data[24:26] != b"\x08\x03" or b"eXIf" in data:
         return data
-    header = _chunk(b"IHDR", data[16:25] + b"\0" + data[26:29])
-    return SIGNATURE + header + _chunk(b"IDAT", b"".join(_chunks(data)[0])) + _chunk(b"IEND", b"")
+    compressed, (width, height) = b"".join(_chunks(data)[0]), struct.unpack_from(">II", data, 16)
+    return _file(width, height, 0, data[INTERLACED], compressed)

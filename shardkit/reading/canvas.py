@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.arrays import Array
-from shardkit.images import masks, pixels, stacks
+from shardkit.images import masks, pixels, png_sheets, stacks
 from shardkit.images.common import JPEG, RAW
 from shardkit.reading.geometry import Geometry
 
@@ -64,5 +64,8 @@ class Canvas:
             for positions, crops in stacks.grey(files):
                 pixels.resize_each_into(crops, places[:, :, : self.widths[positions[0]]], positions)
                 is_left[positions] = False
+        if decoded := dict(png_sheets.decoded(files, entries, channels)):
+            self.draw(decoded, decoded.values())
+            is_left[list(decoded)] = False
         left: list[int] = np.flatnonzero(is_left).tolist()
         return left

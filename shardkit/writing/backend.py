@@ -10,7 +10,7 @@ from typing import Any
 
 import joblib
 
-Submit = Callable[[Callable[[], Any]], Future[Any]]
+from shardkit.processes import Submit
 
 
 class Backend(joblib.ParallelBackendBase):  # type: ignore[misc]
@@ -37,3 +37,9 @@ class Backend(joblib.ParallelBackendBase):  # type: ignore[misc]
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
+
+
+def parallel(submit: Submit, count: int) -> Any:
+    # With one job, joblib would run the tasks in this process.
+    options = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "3*n_jobs"}
+    return joblib.Parallel(max(2, count), Backend(submit), **options)

@@ -11,8 +11,8 @@ from typing import Any
 
 from shardkit import __version__
 from shardkit.errors import MissingExtra, WorkerError
+from shardkit.processes import Submit
 from shardkit.text import redact, redact_within
-from shardkit.writing.backend import Submit
 
 distributed = MissingExtra.load("distributed", "--cluster", "dask")
 _CONNECT_SECONDS = 10

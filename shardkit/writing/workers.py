@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -14,15 +15,12 @@ from functools import partial
 from multiprocessing import get_context, resource_tracker
 from typing import Any
 
-import joblib
 import psutil
-from joblib.externals.loky import ProcessPoolExecutor
 
 from shardkit import machine
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import WORKER_ENVIRONMENT, die_with
+from shardkit.processes import WORKER_ENVIRONMENT, Submit, die_with
 from shardkit.storage import Files
-from shardkit.writing.backend import Backend, Submit
 
 # (tag, function, arguments). The tag comes back with the result.
 Task = tuple[Any, Callable[..., Any], tuple[Any, ...]]
@@ -37,10 +35,15 @@ def _call(tag: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 
 def _can_fork() -> bool:
-    """A fork spares each worker its imports. It is safe on Linux, if the only other thread is the lease's."""
+    """A fork spares each worker its imports. It is safe on Linux, with no threads but the lease's and BLAS's."""
     has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
     is_offered = sys.platform == "linux" and hasattr(os, "fork")
-    return is_offered and not has_libraries and psutil.Process().num_threads() <= 2
+    return (
+        is_offered
+        and not has_libraries
+        and threading.active_count() <= 2
+        and psutil.Process().num_threads() <= 1 + (os.cpu_count() or 1)
+    )
 
 
 def _start_worker(parent: int) -> None:
@@ -77,6 +80,8 @@ def _processes(count: int, stores: Sequence[Files], pids: list[int]) -> Iterator
     if all(store.is_local for store in stores) and _can_fork():
         executor = futures.ProcessPoolExecutor(count, get_context("fork"), _start_worker, (os.getpid(),))
     else:
+        from joblib.externals.loky import ProcessPoolExecutor
+
         resource_tracker.ensure_running()  # started later, it would let Ctrl-C through
         executor = ProcessPoolExecutor(
             count, initializer=_start_worker, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT
@@ -119,9 +124,9 @@ class Pool(ExitStack):
             submit, count = self.enter_context(connected(self._cluster))
         else:
             submit = self.enter_context(_processes(count, self._stores, self.pids))
-        # With one job, joblib would run the tasks here.
-        options = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "3*n_jobs"}
-        self._parallel = self.enter_context(joblib.Parallel(max(2, count), Backend(submit), **options))
+        from shardkit.writing.backend import parallel  # a small run is spared the import of joblib
+
+        self._parallel = self.enter_context(parallel(submit, count))
 
     def start_if_worthwhile(self, seconds: float) -> None:
         """Start for work that would take `seconds` in this process, or if the user asked for workers."""
@@ -132,7 +137,7 @@ class Pool(ExitStack):
         """Yield (tag, result) as tasks finish."""
         calls = (partial(_call, *task) for task in tasks)
         results: Any = (
-            self._parallel(joblib.delayed(call)() for call in calls) if self._parallel else (call() for call in calls)
+            self._parallel((call, (), {}) for call in calls) if self._parallel else (call() for call in calls)
         )
         try:
             for tag, result in results:
