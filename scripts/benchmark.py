@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time shardkit beside its peers, and print medians and ratios as Markdown.
 
-    benchmark.py FOLDER [SUITE...]
+    benchmark.py FOLDER [SUITE[:REPEATS]...]
 
 Corpora are generated in FOLDER and kept for the next run. Needs Linux and the `dev` extra,
 and then: pip install matplotlib; pip install --no-deps litdata lightning-utilities tifffile
@@ -10,6 +10,7 @@ and then: pip install matplotlib; pip install --no-deps litdata lightning-utilit
 import argparse
 import compileall
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from bench import full_size, inspecting, parsing, reading, remote, summary, writing
@@ -31,14 +32,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the corpora")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the races against their fastest peers")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
+    if unknown := {suite.partition(":")[0] for suite in args.suites} - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     stay_on_loopback()
     compileall.compile_dir(SCRIPTS.parent / "shardkit", quiet=1)  # as pip does, for the peers too
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     bench = Bench(args.folder.resolve(), args.repeats, args.scale, args.seed)
-    for name in args.suites or SUITES:
-        SUITES[name](bench)
+    for name, _, repeats in (suite.partition(":") for suite in args.suites or SUITES):
+        SUITES[name](replace(bench, repeats=int(repeats or args.repeats)))
     bench.clear()
     print(f"\n{summary.table(bench.races)}")
     if args.plot:

@@ -57,7 +57,7 @@ def verify(bench: Bench) -> None:
         }
         titles |= {"plain": "`TFRecordDataset`, batched, less its import"}
         bench.race(
-            f"Verify {count:,} `words`, {prepare.__name__}",
+            f"Verify {count:,} `words`" + ", cold" * (prepare is chill),
             "samples/s",
             {title: partial(rate, name) for name, title in titles.items()},
         )

@@ -11,6 +11,7 @@ import google_crc32c
 import numpy as np
 
 from shardkit import catalog, progress
+from shardkit.arrays import code_points
 from shardkit.catalog import Index, Shard, choose_split, load_index
 from shardkit.errors import DatasetError, Fault
 from shardkit.reports.info import characters
@@ -72,13 +73,21 @@ def _checksum(store: Store, name: str, size: int, stop: threading.Event) -> int:
     return crc
 
 
-def _unknown_label(index: Index, columns: Columns) -> str:
-    """The index has no checksum of its own, but it must know every character and class."""
-    if index.labels == "text":
-        found = set(map(chr, np.flatnonzero(np.bincount(characters(columns)[0])).tolist())) - set(index.alphabet)
-    else:
-        found = set() if index.classes is None else set(strings(columns, "label")) - set(index.classes)
-    return min(found, default="")
+class _Known:
+    """What the index says, in a form that is quick to ask."""
+
+    def __init__(self, index: Index) -> None:
+        self.labels, self._classes = index.labels, None if index.classes is None else set(index.classes)
+        self.names = {(one.size, one.crc32c): one.name for split in index.splits.values() for one in split.shards}
+        self._has_character = np.zeros(0x110000, bool)
+        self._has_character[code_points("".join(index.alphabet))] = True
+
+    def lacking(self, columns: Columns) -> str:
+        """The index has no checksum of its own, but it must know every character and class."""
+        if self.labels == "text":
+            points = characters(columns)[0]
+            return "".join(map(chr, points[~self._has_character.take(points)][:1].tolist()))
+        return "" if self._classes is None else min(set(strings(columns, "label")) - self._classes, default="")
 
 
 def _damaged_record(shards: ShardSet, columns: Columns) -> Problem:
@@ -90,22 +99,22 @@ def _damaged_record(shards: ShardSet, columns: Columns) -> Problem:
     return Problem(shards.store.locate(shards.names[0]), None, "the records are whole, but other bytes have changed")
 
 
-def _check(store: Store, index: Index, stop: threading.Event, shard: Shard) -> Problem | None:
+def _check(store: Store, known: _Known, stop: threading.Event, shard: Shard) -> Problem | None:
     """A shard's checksum covers all of its records' own, so those are looked at only to find the place."""
-    shards = ShardSet(store, [shard], index.labels)
+    shards = ShardSet(store, [shard], known.labels)
     [(_, size)] = store.stat([shard.file])
     crc = None if isinstance(size, Fault) else _checksum(store, shard.file, size, stop)
     if stop.is_set():
         return None
-    twins = [one for split in index.splits.values() for one in split.shards if (one.size, one.crc32c) == (size, crc)]
-    if twins and shard not in twins:
-        return Problem(store.locate(shard.file), 0, f"it holds the records of {twins[0].name}, so shards were swapped")
+    is_whole = (size, crc) == (shard.size, shard.crc32c)
+    if not is_whole and crc is not None and (twin := known.names.get((size, crc))):
+        return Problem(store.locate(shard.file), 0, f"it holds the records of {twin}, so shards were swapped")
     try:
         shards.confirm_present()
         [columns] = shards.sidecars()
     except DatasetError as error:
         return Problem(*error.place)
-    if not twins:
+    if not is_whole:
         return _damaged_record(shards, columns)
     if shard.packed_crc32c is not None:
         [(_, size)] = store.stat([shard.name])
@@ -115,7 +124,7 @@ def _check(store: Store, index: Index, stop: threading.Event, shard: Shard) -> P
         return Problem(
             store.locate(catalog.NAME), None, f"{shard.name} has {len(columns['row']):,} samples, not {shard.count:,}"
         )
-    if unknown := _unknown_label(index, columns):
+    if unknown := known.lacking(columns):
         return Problem(store.locate(catalog.NAME), None, f"it lacks {excerpt(unknown)}, which {shard.name} has")
     return None
 
@@ -146,7 +155,9 @@ def verify(
     samples, stop = sum(shard.count for shard in shards), threading.Event()
     with ThreadPoolExecutor(_THREADS) as pool, progress.bar("Verifying", quiet, samples) as bar:
         try:
-            for shard, problem in zip(shards, pool.map(partial(_check, store, index, stop), shards), strict=True):
+            for shard, problem in zip(
+                shards, pool.map(partial(_check, store, _Known(index), stop), shards), strict=True
+            ):
                 problems += filter(None, [problem])
                 bar.update(shard.count)
         finally:
