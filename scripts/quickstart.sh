@@ -7,4 +7,4 @@ cd "$(dirname "$0")/.."
 .venv/bin/python -m pip install --quiet --editable .
 .venv/bin/python scripts/make_corpus.py words example/images 1000
 .venv/bin/shardkit write example/images/manifest.txt example/out --shard-size 400
-.venv/bin/shardkit ls example/out | head -n 3
+.venv/bin/shardkit info example/out

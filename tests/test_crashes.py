@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import shardkit
-from helpers import COMMAND, cli, contents, is_alive, make_corpus, tree, wait_until, write
+from helpers import COMMAND, cli, contents, is_alive, lay, make_corpus, tree, wait_until, write
 from shardkit.errors import DatasetError, OutputError, TooManyRejects
 from shardkit.storage import LocalStore, connect, lease
 from shardkit.writing import cutting, parts, plan
@@ -34,10 +34,11 @@ def start(arguments, out, sign):
 
 
 @pytest.mark.parametrize("sign", ["__shardkit__/work-train/*.part", "*.tfrecord"], ids=["encoding", "gathering"])
-@pytest.mark.parametrize("threads", ["1", "2"], ids=["forked", "spawned"])
+@pytest.mark.parametrize("is_spawned", [False, True], ids=["forked", "spawned"])
 @pytest.mark.parametrize("victim", ["parent", "worker", "ctrl-c"])
-def test_real_kills(large, out, victim, sign, threads, monkeypatch):
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", threads)
+def test_real_kills(large, out, victim, sign, is_spawned, tmp_path, monkeypatch):
+    if is_spawned:  # as in a process that has loaded a library with threads
+        monkeypatch.setenv("PYTHONPATH", str(lay(tmp_path, {"sitecustomize.py": "import fsspec"})))
     arguments, expected = large
     process = start(arguments(out), out, sign)
     process.suspend()  # or it might finish while its family is looked up

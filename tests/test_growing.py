@@ -221,3 +221,10 @@ def test_ids_are_no_new_class_names(corpus, put, out):
     put([(corpus.rows[0][0], "fox")], labels="class")
     with pytest.raises(ManifestError, match="looks like an id"):
         put([(corpus.rows[1][0], "0")], labels="class", split="val")
+
+
+def test_a_copy_does_not_resize_one_split_like_another(corpus, put, tmp_path, out):
+    put(corpus.rows[:5], resize="8x8")
+    put(corpus.rows[5:9], split="val")
+    write(out, tmp_path / "copy", format="webdataset")
+    assert list(shardkit.open(tmp_path / "copy", "val")) == list(shardkit.open(out, "val"))

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import shardkit
-from helpers import encoded, pixels
+from helpers import encoded, lay, pixels, write
 from shardkit.errors import Fault
 from shardkit.images import Recipe, stacks
 from shardkit.images.pixels import resize_each_into
@@ -193,3 +193,17 @@ def test_stacks_give_the_pixels_of_single_images(channels, subsampling, size):
 )
 def test_deep_files_with_shallow_values_do_not_turn_black(tf, deep):
     assert np.abs(both_readers(tf, stored(encoded(deep, "TIFF"))[0])[:, :, 0] - GREY).max() <= 5
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pngs_decode_alike_in_sheets_and_alone(tmp_path, out, channels):
+    files = {}
+    for number in range(90):
+        image = Image.fromarray(pixels(number, 3 + number % 40, 1 + number * 7, 3 if number % 3 else 1))
+        files[f"c{number % 2}/{number}.png"] = encoded(
+            image, "PNG", compress_level=number % 10, optimize=number % 4 == 0
+        )
+    write(lay(tmp_path / "in", files), out)
+    data = shardkit.open(out)
+    [batch] = data.batches(90, size=(20, 50), channels=channels, shuffle=False)
+    assert np.array_equal(batch["image"], [shardkit.preprocess(one.image, (20, 50), channels) for one in data])

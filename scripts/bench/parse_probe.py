@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from shardkit.manifest import Codes, Manifest, records  # noqa: F401
+from shardkit.manifest import Codes, Manifest, documents  # noqa: F401
 from shardkit.manifest.codes import Charset
 from shardkit.options import Parsing
 

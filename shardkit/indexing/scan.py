@@ -28,7 +28,7 @@ from shardkit.indexing import offsets
 from shardkit.indexing.keys import Keys
 from shardkit.sidecar import COLUMNS, MASK_COLUMNS
 from shardkit.storage import Store
-from shardkit.storage.base import MAX_FILE_BYTES
+from shardkit.storage.files import MAX_FILE_BYTES
 from shardkit.text import redact_image
 from shardkit.writing.job import scratch_folder
 

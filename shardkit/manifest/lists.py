@@ -6,7 +6,7 @@ from itertools import chain, dropwhile
 from pathlib import PurePosixPath
 
 from shardkit.errors import ManifestError
-from shardkit.manifest import tables
+from shardkit.manifest import quoting, tables
 from shardkit.manifest.columns import NOT_CROPS, PATH_HEADING
 from shardkit.manifest.lines import BLANK, Block, Sample
 from shardkit.manifest.patterns import PATTERNS
@@ -66,7 +66,7 @@ def _detect(name: str, stem: str, sample: Sample, parsing: Parsing) -> str:
     if parsing.dialect in PATTERNS:
         return parsing.dialect
     if parsing.dialect or parsing.path_column is not None or parsing.label_column is not None:
-        among = tables.DIALECTS[parsing.dialect][0] if parsing.dialect else "\t,;|"
+        among = quoting.DIALECTS[parsing.dialect][0] if parsing.dialect else "\t,;|"
         if separator := tables.separator_of(sample, among):
             return separator
         raise _unreadable(name, sample)

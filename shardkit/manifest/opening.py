@@ -83,11 +83,11 @@ class Input:
         head = "" if is_parquet else next(texts)
         if not (is_parquet or (parsing.dialect in JSON_DIALECTS if parsing.dialect else _JSON_START.match(head))):
             return lists.read(self.name, lines.blocks(chain([head], texts), self.name), parsing)
-        from shardkit.manifest import records
+        from shardkit.manifest import documents, records
 
         if is_parquet:
             return records.read_parquet(self.name, file, parsing)
-        return records.read_json(self.name, "".join([head, *islice(texts, 2)]), texts, parsing)
+        return documents.read_json(self.name, "".join([head, *islice(texts, 2)]), texts, parsing)
 
     @contextmanager
     def listing(self, root: Root, parsing: Parsing) -> Iterator[Listing]:

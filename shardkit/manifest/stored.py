@@ -14,6 +14,7 @@ from shardkit.storage import Store
 from shardkit.text import counted, excerpt
 
 _BLOCK = 8192
+_FORM = ("size", "channels", "store")
 
 
 class Fixes:
@@ -68,6 +69,9 @@ class StoredRows:
         self.origins = origins_of(index)
         latest = {run.split: run.settings for run in index.runs}
         self.settings = latest["train" if "train" in names else names[0]]
+        # One split's resizing must not reach another.
+        if len({repr([latest[name][key] for key in _FORM]) for name in names}) > 1:
+            self.settings = {key: value for key, value in self.settings.items() if key not in _FORM}
         self.holdouts: dict[str, str] = {split or name: latest[name].get("holdout", "") for name in names}
         self.labels = index.labels
         self.fixes: Fixes | None = None

@@ -16,7 +16,7 @@ from shardkit.manifest import Codes, Manifest, described
 from shardkit.manifest.places import file_names
 from shardkit.options import ParsingKeywords
 from shardkit.storage import Location, Options, Root, connect_images, connect_parent
-from shardkit.storage.base import MAX_FILE_BYTES
+from shardkit.storage.files import MAX_FILE_BYTES
 from shardkit.storage.survey import Survey
 from shardkit.text import counted, human_size, redact
 from shardkit.writing.gather import REJECT

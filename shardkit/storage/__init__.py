@@ -6,7 +6,8 @@ from typing import Any
 
 from shardkit.options import Location
 from shardkit.storage.address import Address
-from shardkit.storage.base import PRIVATE, TEMPORARY, Files, Store
+from shardkit.storage.base import PRIVATE, TEMPORARY, Store
+from shardkit.storage.files import Files
 from shardkit.storage.local import LocalStore
 from shardkit.storage.root import Root, store_at
 

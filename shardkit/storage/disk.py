@@ -12,7 +12,8 @@ from itertools import repeat
 from typing import Any, cast
 
 from shardkit.errors import Fault
-from shardkit.storage.base import Attempt, Range, T
+from shardkit.storage.base import Range
+from shardkit.storage.files import Attempt, T
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 _FAULTS = {

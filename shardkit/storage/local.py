@@ -17,7 +17,8 @@ import psutil
 
 from shardkit.errors import Fault, OutputError, StorageError
 from shardkit.storage import disk
-from shardkit.storage.base import TEMPORARY, Attempt, Range, Store, T
+from shardkit.storage.base import TEMPORARY, Range, Store
+from shardkit.storage.files import Attempt, T
 from shardkit.storage.window import Window, in_threads
 
 _FLUSH_BYTES = 2_000_000

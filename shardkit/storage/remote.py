@@ -13,7 +13,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
-from shardkit.storage.base import TEMPORARY, Attempt, Page, Patience, Range, Store
+from shardkit.storage.base import TEMPORARY, Range, Store
+from shardkit.storage.files import Attempt, Page, Patience
 from shardkit.text import SECRET_NAME, redact
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from typing import Any
 
 from shardkit.errors import Fault
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
-from shardkit.storage.base import Files, Store, T
+from shardkit.storage.base import Store
+from shardkit.storage.files import Files, T
 from shardkit.storage.local import LocalStore
 from shardkit.storage.remote import RemoteStore
 

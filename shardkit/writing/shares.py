@@ -133,9 +133,9 @@ class Division:
                     "moved, this stores them twice: stop, and link the old root to the new one."
                 )
         del self._own, self._others
-        counts = sum(np.bincount(sides[at : at + 2**20], minlength=256) for at in range(0, len(sides), 2**20))
+        counts = np.sum([np.bincount(sides[at : at + 2**20], minlength=256) for at in range(0, len(sides), 2**20)], 0)
         self.shares = [
-            Share(name, sides == side, int(counts[side]), int(counts[side + _LEFT_OUT]))  # type: ignore[index]
+            Share(name, sides == side, int(counts[side]), int(counts[side + _LEFT_OUT]))
             for side, name in enumerate(splits)
         ]
 

@@ -7,7 +7,7 @@ from typing import Any
 import fsspec.asyn
 
 from shardkit.errors import Fault, ShardkitError
-from shardkit.storage.base import Attempt, Item, Page
+from shardkit.storage.files import Attempt, Item, Page
 from shardkit.storage.window import Admit, Call, Refused, Window, in_flight
 
 CONNECT_SECONDS, SILENT_SECONDS = 10, 20

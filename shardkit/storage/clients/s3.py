@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
-from shardkit.storage.base import Page
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
+from shardkit.storage.files import Page
 from shardkit.storage.window import Admit
 
 s3fs = MissingExtra.load("s3fs", "Reading and writing s3://", "s3")

@@ -13,9 +13,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
-from shardkit.storage.base import Attempt, Item, Page, T
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client
 from shardkit.storage.clients.s3 import S3Client
+from shardkit.storage.files import Attempt, Item, Page, T
 from shardkit.storage.window import Admit, Refused, in_threads
 
 obstore = MissingExtra.load("obstore", "Reading and writing s3://", "s3")

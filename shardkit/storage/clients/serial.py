@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import IO, Any
 
 from shardkit.errors import Fault
-from shardkit.storage.base import Attempt, Item
 from shardkit.storage.clients.base import Client, Fatal, base_names, file_size
+from shardkit.storage.files import Attempt, Item
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 

@@ -1,0 +1,130 @@
+#!/usr/bin/env python3
+"""Feed mutated lists, charsets, masks and shards to their parsers. Each must give a result or a clear error, soon.
+
+fuzz.py [--seconds 60] [--seed 0]
+"""
+
+import argparse
+import gzip
+import io
+import itertools
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import shardkit
+from shardkit.images import masks
+from shardkit.images.mask_rule import MaskRule
+from shardkit.indexing.keys import Keys
+from shardkit.indexing.scan import scan
+from shardkit.manifest import Codes, Manifest
+from shardkit.manifest.codes import Charset
+from shardkit.options import DIALECTS, LABELS, Parsing
+from shardkit.storage import connect
+
+LISTS = [
+    'a.jpg\tx y\n["b.jpg", "c.jpg"]\t"0,00"\n',
+    "a.jpg 1 2 3\nb.jpg 2\n",
+    "./1/2_Word_3.jpg 3\n",
+    'Title\nfile_name;text;note\na.jpg;"x\n""y""";\nb.jpg;z\n',
+    "filename,words\na.jpg,Hello, world\n",
+    'w.png, "12\\" pipe"\n',
+    "w.png,Latin,Yes, please\n",
+    "# words\nz01-001-00 err 1 2 3 4 5 6 The|river\n",
+    "17\t3.000000\ta.jpg\n",
+    "1001,|Main St,|\n",
+    "/i/a.jpg /m/a.png\n",
+    "a.jpg\n",
+    '{"file_name": "a.jpg", "text": "x"}\n{"file_name": ["b.jpg"], "text": [1, 2]}\n',
+    '[{"image": "a.jpg", "label": 3}, {"image": "b.jpg", "label": null}]',
+    '{"metainfo": {}, "data_list": [{"img_path": "a.jpg", "instances": [{"text": "x"}]}, {"img_path": 1}]}',
+    '{"a.jpg": "x", "b.jpg": "\\u00e9"}',
+]
+PIECES = [bytes([one]) for one in b'\n\r\t "\\,;|{}[]:-.0\0\xff'] + [b".jpg", b"null", b"://", b"9" * 30, "字".encode()]
+CASE_SECONDS = 10
+
+
+def mutated(data: bytes, pick: random.Random) -> bytes:
+    for _ in range(pick.choice([0, 1, 1, 2, 3, 8])):
+        start = pick.randrange(len(data) + 1)
+        stop = start + pick.choice([0, 1, 1, 4, 30])
+        new = pick.choice([b"", pick.choice(PIECES), pick.choice(PIECES), pick.randbytes(1), data[start:stop] * 2])
+        data = data[:start] + new * pick.choice([1] * 200 + [5000]) + data[stop:]
+    return data
+
+
+def parsers(folder: Path) -> dict[str, Callable[[random.Random], object]]:
+    file, codes, pictures = folder / "words_gt", folder / "codes", []
+    for mode, format in ("P", "PNG"), ("L", "PNG"), ("RGBA", "PNG"), ("RGB", "JPEG"), ("I", "TIFF"), ("P", "GIF"):
+        Image.fromarray(np.eye(8, dtype=np.uint8)).convert(mode).save(picture := io.BytesIO(), format)
+        pictures.append(picture.getvalue())
+    (folder / "a.jpg").write_bytes(pictures[3])
+    file.write_text("a.jpg\tx\n" * 2)
+    for format in "tfrecord", "webdataset":
+        shardkit.write(file, folder / format, format=format, quiet=True)
+    shards = [shard.read_bytes() for shard in sorted(folder.glob("*/train-*"))]
+
+    def manifest(pick: random.Random) -> object:
+        def sometimes(*choices: object) -> object:
+            return pick.choice(choices) if pick.random() < 0.15 else None
+
+        data = mutated(pick.choice(LISTS).encode(), pick)
+        file.write_bytes(mutated(gzip.compress(data), pick) if sometimes(True) else data)
+        codes.write_bytes(mutated(b"blank\na\n \n<UNK>\nb\n", pick))
+        charset = sometimes(True) and Charset.load(codes, "utf-8", sometimes(0, 1), None)
+        parsing = Parsing(
+            dialect=sometimes(*DIALECTS),
+            labels=sometimes(*LABELS),
+            label_column=sometimes(1, 2, "text"),
+            lexicon=sometimes(codes),
+        )
+        return [
+            (len(rows), "".join(rows.paths + rows.labels).encode())
+            for rows in Manifest(file, parsing, None).rows(Codes(charset))
+        ]
+
+    def mask(pick: random.Random) -> object:
+        text = mutated(b"0=0,#010101=1,2,2,2=2,*=3", pick).decode(errors="replace")
+        rule = MaskRule.parse(*pick.choice([(None, None), (1, None), (None, text)]))
+        return masks.store(mutated(pick.choice(pictures), pick), rule, (8, 8), (4, 4))
+
+    def shard(pick: random.Random) -> object:
+        file.write_bytes(mutated(pick.choice(shards), pick))
+        return scan(connect(folder), file.name, Keys())
+
+    return {"manifest": manifest, "mask": mask, "shard": shard}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0, help="of the first case")
+    args = parser.parse_args()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    tried, parsed, deadline = Counter[str](), Counter[str](), time.monotonic() + args.seconds
+    with tempfile.TemporaryDirectory() as folder:
+        known = parsers(Path(folder))
+        for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(args.seed)):
+            [name] = (pick := random.Random(seed)).choices(list(known), [8, 1, 1])
+            tried[name] += 1
+            signal.alarm(CASE_SECONDS)
+            try:
+                with suppress(shardkit.ShardkitError):
+                    known[name](pick)
+                    parsed[name] += 1
+            except BaseException as error:
+                error.add_note(f"To repeat this case, give --seed {seed}")
+                raise
+    print("; ".join(f"{name}: {count:,} cases, {parsed[name]:,} parsed" for name, count in tried.items()))
+
+
+if __name__ == "__main__":
+    main()
