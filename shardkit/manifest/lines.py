@@ -59,9 +59,9 @@ def chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
         raise ManifestError(f"cannot read {name} to its end: {error}. Copy or download it again.") from None
 
 
-def _count_lines(text: str) -> int:
-    """Four times as fast as `str.count`."""
-    return int(np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) == ord("\n")))
+def occurrences(character: str, text: str) -> int:
+    """Count an ASCII character, four times as fast as `str.count` does."""
+    return int(np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) == ord(character)))
 
 
 @cache
@@ -80,7 +80,7 @@ def decode(chunks: Iterable[bytes], name: str, encoding: str, option: str = "--e
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise ManifestError(f"{name}, line {line}: a NUL byte, so this is a binary file or UTF-16. {fix}")
-            line += _count_lines(text)
+            line += occurrences("\n", text)
             yield text
         yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
@@ -125,4 +125,4 @@ def _tidy(line: int, text: str) -> Block:
         # CR CR LF is what the csv module writes on Windows when it is used carelessly.
         text = text.replace("\r\n", "\n").replace("\r\n", "\n")
     # Files that were joined with `cat` keep each one's byte order mark.
-    return Block(line, _count_lines(text), text.replace("\n\ufeff", "\n").removeprefix("\ufeff"))
+    return Block(line, occurrences("\n", text), text.replace("\n\ufeff", "\n").removeprefix("\ufeff"))

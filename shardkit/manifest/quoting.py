@@ -7,7 +7,7 @@ from itertools import islice
 
 from shardkit.errors import ManifestError
 from shardkit.manifest.columns import Choice
-from shardkit.manifest.lines import Block
+from shardkit.manifest.lines import Block, occurrences
 from shardkit.manifest.patterns import Pattern, spread_path_lists
 from shardkit.manifest.rows import Listing, Rows
 from shardkit.text import IMAGE_EXTENSION, excerpt
@@ -58,11 +58,10 @@ class Table:
 
     def _line(self, is_quoted: bool) -> str:
         sep, (path, label) = self._sep, self._choice[:2]
-        either = f'{_QUOTED}|(?!")' if is_quoted else ""
-        other = rf"(?:{either}[^{sep}\n]*+)"
+        other = rf'(?>[^"{sep}\n][^{sep}\n]*+|{_QUOTED}|)' if is_quoted else rf"[^{sep}\n]*+"
         cells = [other] * (max(path, label) + 1)
-        named = rf'(?!""){_QUOTED}|(?!")' if is_quoted else ""
-        cells[path] = rf" *+(?P<path>{named}(?:[^{sep}\n]++(?<! )|[^{sep}\n]*[^{sep} \n])) *+"
+        first, quoted = (rf'[^"{sep}\n]', rf'|(?!""){_QUOTED}') if is_quoted else (rf"[^{sep}\n]", "")
+        cells[path] = rf" *+(?P<path>{first}[^{sep}\n]*(?<! ){quoted}) *+"
         cells[label] = r"(?P<label>[^\n]*+)" if self._takes_rest and not is_quoted else rf"(?P<label>{other})"
         rest = self._count - len(cells)
         return (sep + self._gap).join(cells) + rf"(?:{sep}{self._gap}{other}){{0,{rest}}}+" * (rest > 0) + f"{sep}*+"
@@ -70,9 +69,9 @@ class Table:
     def _whole_cells(self, blocks: Iterator[Block]) -> Iterator[Block]:
         """Join a block that may end inside a quoted cell to the next."""
         for block in blocks:
-            for more in islice(blocks, 4) if '"' in block.text and block.text.count('"') % 2 else ():
+            for more in islice(blocks, 4) if '"' in block.text and occurrences('"', block.text) % 2 else ():
                 block = Block(block.line, block.size + more.size, block.text + more.text)
-                if not block.text.count('"') % 2:
+                if not occurrences('"', block.text) % 2:
                     break
             yield block
 
