@@ -233,6 +233,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     stay_on_loopback()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or, as a background job, its children would be deaf
     os.environ["SHARDKIT_RETRY_SECONDS"] = "2"
     with Rig() as rig:
         results = Counter(rig.round(number, args.seed) for number in range(args.first, args.first + args.rounds))

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before any cloud client loads: dummy keys, a loopback endpoint, and no look for a metadata server.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy")]:
@@ -27,6 +28,8 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 import shardkit  # noqa: E402
 from helpers import make_corpus, read  # noqa: E402
 
+# A shell starts background jobs deaf to Ctrl-C, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["servers"]
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

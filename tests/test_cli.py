@@ -26,8 +26,8 @@ def test_quiet_says_nothing(corpus, out):
     ("arguments", "status", "message"),
     [
         ("write nothing.txt out", 1, "nothing.txt: No such file"),
-        ("write {manifest} file", 1, "file: Not a directory"),
-        ("write {manifest} file/out", 1, "file/out: Not a directory"),
+        ("write {manifest} file", 1, "file is a file"),
+        ("write {manifest} file/out", 1, "file/out is a file, or under one"),
         ("write {manifest} /proc/out", 1, "cannot write to /proc/out"),
         ("write {manifest} .", 1, "holds other files, such as 'file'"),
         ("write {manifest} out --root nowhere", 1, "--root"),

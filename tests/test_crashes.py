@@ -237,3 +237,27 @@ def test_a_vanished_folder_is_an_outage_and_no_rejects(tmp_path, out, monkeypatc
         write(manifest, out, root=corpus.root, max_bad="100%")
     (tmp_path / "away").rename(corpus.root)
     assert write(manifest, out, root=corpus.root).written == 100
+
+
+@pytest.mark.parametrize("limit", [0, 10])
+def test_no_room_at_all_is_no_traceback(corpus, place, limit):
+    bucket = place("s3")
+    options = ["--workers", 2, "--storage-option", f"endpoint_url={bucket.options['endpoint_url']}"]
+    done = cli(
+        "write",
+        corpus.manifest,
+        bucket.url,
+        *options,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit,) * 2),
+    )
+    assert done.returncode == 1 and "cannot write to" in done.stderr
+
+
+def test_workers_that_cannot_start(corpus, out, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("joblib.externals.loky.backend.synchronize._SemLock", refuse)
+    monkeypatch.setattr("_multiprocessing.SemLock", refuse)
+    with pytest.raises(shardkit.errors.WorkerError, match="--workers 1"):
+        write(corpus.manifest, out, workers=2)

@@ -4,6 +4,7 @@ import pytest
 
 import shardkit
 from helpers import contents, encoded, indices, pixels, shard_files, tree, write
+from shardkit.catalog import Index
 from shardkit.errors import DatasetError, Fault, OutputError, StorageError
 from shardkit.storage import connect
 from test_crashes import Crash
@@ -92,7 +93,7 @@ def test_write_to(place, kind, corpus, tmp_path, out, monkeypatch):
     options = {"root": corpus.root, "shard_size": 15}
     write(manifest, out, **options)
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(shardkit.index.Index, "save", lambda *_: (_ for _ in ()).throw(Crash))
+        patch.setattr(Index, "save", lambda *_: (_ for _ in ()).throw(Crash))
         write(manifest, target.url, storage_options=target.options, **options)
     with pytest.raises(DatasetError, match="unfinished"):
         shardkit.open(target.url, storage_options=target.options)

@@ -57,9 +57,10 @@ def tf_data(is_raw: bool = False, is_batched: bool = True, label: str = "image/t
         tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)), buffer_size=1 << 22
     )
     records = records.shuffle(10_000 if HEIGHT < 100 else 1000)
+    # AUTOTUNE at times leaves the map on one core, at half the speed.
     if is_batched:
-        return records.batch(BATCH).map(parse_batch, tf.data.AUTOTUNE, deterministic=False).prefetch(tf.data.AUTOTUNE)
-    return records.map(parse_one, tf.data.AUTOTUNE, deterministic=False).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+        return records.batch(BATCH).map(parse_batch, CORES, deterministic=False).prefetch(tf.data.AUTOTUNE)
+    return records.map(parse_one, CORES, deterministic=False).batch(BATCH).prefetch(tf.data.AUTOTUNE)
 
 
 def to_pixels(data) -> np.ndarray:

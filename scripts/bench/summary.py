@@ -32,7 +32,7 @@ def table(races: Races) -> str:
 def plot(races: Races, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = list(_compared(races))
+    rows = [row for row in _compared(races) if max(row[1].values()) < 20 * max(row[2].values())]  # else off the scale
     figure = Figure((9, 1.2 + 0.27 * len(rows)), layout="constrained")
     axes, points = figure.add_subplot(xscale="log"), {}
     for place, (_, ours, peers) in enumerate(rows):

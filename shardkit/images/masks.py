@@ -94,7 +94,12 @@ def resized(mask: Array, height: int, width: int) -> Array:
     """Take the pixel nearest to each centre, so that no value appears that was not there."""
     if mask.shape == (height, width):
         return mask
-    return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+    # In whole numbers, since OpenCV's releases round a centre on an edge differently.
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, (height, width), strict=True)
+    )
+    picked: Array = mask.take(rows, 0).take(columns, 1)
+    return picked
 
 
 def _indices(data: bytes, lines: bytes) -> Array:

@@ -120,6 +120,8 @@ class Pipeline:
             process.kill()
         for process in self._processes:
             process.wait()
+        for stopwatch in self._stopwatches:
+            stopwatch.stop()
         # A thread that is still inside a codec when Python exits would abort the process.
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:

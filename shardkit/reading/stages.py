@@ -20,6 +20,11 @@ class Stopwatch:
         cells[int(cells[4])] += now - cells[5]
         cells[4], cells[5] = stage, now
 
+    def stop(self) -> None:
+        """Keep the totals, and let go of the shared memory."""
+        self._cells = memoryview(bytearray(self._cells)).cast("d")
+        self.enter(IDLE)
+
     def totals(self) -> list[float]:
         *totals, stage, since = map(float, self._cells)
         totals[int(stage)] += time.monotonic() - since

@@ -161,7 +161,7 @@ class LocalStore(Store):
             return
         except NotADirectoryError:
             raise StorageError(
-                f"{self.path(folder) if os.path.isdir(self.url) else self} is a file. Give a folder."
+                f"{self.path(folder) if os.path.isdir(self.url) else self} is a file, or under one. Give a folder."
             ) from None
         except OSError as error:
             raise StorageError(f"cannot list the folder {self.path(folder).rstrip('/')}: {error.strerror}") from None

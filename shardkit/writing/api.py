@@ -1,11 +1,11 @@
 """`shardkit.write`."""
 
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Unpack
 
-from shardkit.errors import UsageError
+from shardkit.errors import OutputError, UsageError
 from shardkit.images.mask_rule import MaskRule
 from shardkit.manifest import Codes, Manifest, described
 from shardkit.manifest.codes import Charset
@@ -19,6 +19,17 @@ from shardkit.writing.report import Report
 from shardkit.writing.run import Writer
 from shardkit.writing.spool import Spool
 from shardkit.writing.workers import Pool
+
+
+@contextmanager
+def _temporary_files() -> Iterator[None]:
+    """Stores explain their own failures, so any other is that of a temporary file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OutputError.of(error.filename or "a temporary file, in OUT or TMPDIR", error) from error
 
 
 def write(
@@ -73,7 +84,7 @@ def write(
     folder = connect(out, storage_options)
     if not overwrite:
         refuse_occupied(folder)
-    with lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
+    with _temporary_files(), lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
         output = Output(held)
         sources = [Manifest(location, own, storage_options, split) for location, own in inputs]
         given = choosing.inherited(given, sources, output.index if append else None, split or "train")

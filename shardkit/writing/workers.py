@@ -123,7 +123,13 @@ class Pool(ExitStack):
 
             submit, count = self.enter_context(connected(self._cluster))
         else:
-            submit = self.enter_context(_processes(count, self._stores, self.pids))
+            try:
+                submit = self.enter_context(_processes(count, self._stores, self.pids))
+            except OSError as error:
+                raise WorkerError(
+                    f"cannot start worker processes ({error.strerror}): is /dev/shm full? "
+                    "The same command resumes, and --workers 1 needs none."
+                ) from None
         from shardkit.writing.backend import parallel  # a small run is spared the import of joblib
 
         self._parallel = self.enter_context(parallel(submit, count))
