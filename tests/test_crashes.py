@@ -254,10 +254,10 @@ def test_no_room_at_all_is_no_traceback(corpus, place, limit):
 
 
 def test_workers_that_cannot_start(corpus, out, monkeypatch):
-    def refuse(*arguments):
+    def refuse(*arguments, **options):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("joblib.externals.loky.backend.synchronize._SemLock", refuse)
-    monkeypatch.setattr("_multiprocessing.SemLock", refuse)
+    monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", refuse)
+    monkeypatch.setattr("joblib.externals.loky.backend.synchronize.SemLock.__init__", refuse)
     with pytest.raises(shardkit.errors.WorkerError, match="--workers 1"):
         write(corpus.manifest, out, workers=2)

@@ -91,10 +91,10 @@ def test_a_mask_fits_the_upright_image(tmp_path, out):
 @pytest.mark.parametrize("format", ["tfrecord", "webdataset"])
 def test_masks_are_never_resampled_smoothly(tmp_path, out, format, tf):
     manifest = pairs(tmp_path, *[CLASSES * 100] * 3)
-    expected = np.asarray(Image.fromarray(CLASSES * 100).resize((25, 11), Image.NEAREST))
+    expected = np.asarray(Image.fromarray(CLASSES * 100).resize((24, 12), Image.NEAREST))
     write(manifest, out, format=format)
-    write(out, tmp_path / "small", resize="11x25")
-    data, options = shardkit.open(out), {"size": (11, 25), "fields": "mask"}
+    write(out, tmp_path / "small", resize="12x24")
+    data, options = shardkit.open(out), {"size": (12, 24), "fields": "mask"}
     loaders = [data.batches(3, workers=1, **options), data.torch_loader(3, **options), data.tf_dataset(3, **options)]
     for loader in *loaders, shardkit.open(tmp_path / "small").batches(3, fields="mask"):
         assert np.array_equal(next(iter(loader))[2], expected)
