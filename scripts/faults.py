@@ -174,8 +174,10 @@ class Rig(ExitStack):
             family = process.children(recursive=True)
             if fault == "kill":
                 process.kill()
-            elif fault == "kill a worker" and family:
-                pick.choice([one for one in family if "tracker" not in " ".join(one.cmdline())] or family).kill()
+            elif fault == "kill a worker" and (
+                workers := [one for one in family if "tracker" not in " ".join(one.cmdline())]
+            ):
+                pick.choice(workers).kill()
             elif fault == "ctrl-c":
                 os.killpg(process.pid, signal.SIGINT)
             elif fault == "full disk":

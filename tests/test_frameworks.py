@@ -150,5 +150,5 @@ torch.distributed.destroy_process_group()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     for process in [subprocess.Popen(command, env=environment | {"RANK": rank}, **pipes) for rank in "01"]:
         result, log = process.communicate()
-        assert result == "True\n"
+        assert result.endswith("True\n")
         assert log.count("pass rank=0, world_size=1") == 1

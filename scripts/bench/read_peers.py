@@ -57,10 +57,10 @@ def tf_data(is_raw: bool = False, is_batched: bool = True, label: str = "image/t
         tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)), buffer_size=1 << 22
     )
     records = records.shuffle(10_000 if HEIGHT < 100 else 1000)
-    # AUTOTUNE at times leaves the map on one core, at half the speed.
+    calls = CORES if name == "tf-fixed" else tf.data.AUTOTUNE  # either may be the faster
     if is_batched:
-        return records.batch(BATCH).map(parse_batch, CORES, deterministic=False).prefetch(tf.data.AUTOTUNE)
-    return records.map(parse_one, CORES, deterministic=False).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+        return records.batch(BATCH).map(parse_batch, calls, deterministic=False).prefetch(tf.data.AUTOTUNE)
+    return records.map(parse_one, calls, deterministic=False).batch(BATCH).prefetch(tf.data.AUTOTUNE)
 
 
 def to_pixels(data) -> np.ndarray:
@@ -132,6 +132,7 @@ LOADERS = {
     "torch_loader": (["torch"], lambda: ours("torch_loader")),
     "tf_dataset": (["tensorflow"], lambda: ours("tf_dataset")),
     "tf-tuned": (["tensorflow"], tf_data),
+    "tf-fixed": (["tensorflow"], tf_data),
     "tf-plain": (["tensorflow"], lambda: tf_data(is_batched=False)),
     "tf-raw": (["tensorflow"], lambda: tf_data(is_raw=True)),
     "webdataset": (["torch", "webdataset"], with_webdataset),

@@ -12,6 +12,7 @@ CORPORA |= {"png": (100_000, 32, 100, 1, 2), "masks": (5000, 224, 224, 3, 2), "f
 METHODS = ("tf_dataset", "torch_loader", "batches")
 TITLES = {name: f"`{name}`" for name in METHODS} | {
     "tf-tuned": "tuned tf.data",
+    "tf-fixed": "tuned tf.data, a call for each core",
     "tf-plain": "tf.data, record by record",
     "tf-raw": "stock tf.data",
     "webdataset": "webdataset + DataLoader",
@@ -63,7 +64,7 @@ def read(bench: Bench) -> None:
 
 
 def read_small(bench: Bench) -> None:
-    _race(bench, "few-words", *METHODS, "tf-tuned", "lmdb", note=" at 48x160")
+    _race(bench, "few-words", *METHODS, "tf-tuned", "tf-fixed", "lmdb", note=" at 48x160")
 
 
 def read_kinds(bench: Bench) -> None:
@@ -85,7 +86,7 @@ def read_raw(bench: Bench) -> None:
 
 
 def read_lines(bench: Bench) -> None:
-    _race(bench, "lines", *METHODS, "tf-tuned", "lmdb")
+    _race(bench, "lines", *METHODS, "tf-tuned", "tf-fixed", "lmdb")
 
 
 def read_photos(bench: Bench) -> None:
