@@ -38,6 +38,7 @@ def _decoded(data: bytes) -> _Picture:
         return _Picture(np.asarray(image.convert("L")), _GREYS, levels // (255 // (2**bits - 1)), is_lossy)
     if image.mode[0] in "IF":
         values, places = np.unique(np.asarray(image), return_inverse=True)
+        values = values.astype(np.float64)
         numbers = np.where((values >= 0) & (values == np.floor(values)) & (values < 2**31), values, -1).astype(np.int64)
         return _Picture(places.reshape(image.size[::-1]), np.nan_to_num(values).repeat(3).reshape(-1, 3), numbers)
     rgba = np.asarray(image.convert("RGBA"))
