@@ -1,7 +1,7 @@
 """Array helpers that the writer and the reader share."""
 
 import hashlib
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,6 +44,18 @@ def cache_sized(count: int, size: int) -> list[slice]:
 
 def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:
     return list(map(items.__getitem__, positions))
+
+
+def stretches(values: Array, keys: Array) -> list[Array]:
+    """Split `values` wherever their key changes."""
+    return np.split(values, np.flatnonzero(np.diff(keys)) + 1)
+
+
+def by_group(keys: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
+    """Call a function with each key and the positions that have it, and put the results back in order."""
+    order = np.argsort(keys, kind="stable")
+    results = [result for group in stretches(order, keys[order]) for result in function(int(keys[group[0]]), group)]
+    return pick(results, np.argsort(order).tolist())
 
 
 def lengths(items: Sequence[Sized]) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from shardkit import sidecar
-from shardkit.arrays import Array, bounds, pick, spans, spans_of
+from shardkit.arrays import Array, bounds, pick, spans, spans_of, stretches
 from shardkit.catalog import Shard
 from shardkit.errors import DatasetError, Fault
 from shardkit.storage import Store
@@ -77,7 +77,7 @@ class Records:
     def sweep(self, entries: Array) -> Iterator[tuple[Array, list[bytes]]]:
         """Yield neighbouring entries with their records, in pieces of bounded size."""
         windows = bounds(entries["length"])[:-1] // (2 * _RANGE_BYTES)
-        for piece in np.split(entries, np.flatnonzero(np.diff(windows)) + 1) if len(entries) else ():
+        for piece in stretches(entries, windows) if len(entries) else ():
             yield piece, self.fetch(piece, gap=4096)
 
     def checked(self, entries: Array, records: Sequence[bytes | Fault]) -> list[bytes]:

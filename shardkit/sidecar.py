@@ -9,7 +9,7 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from shardkit.arrays import Array, texts
+from shardkit.arrays import Array, bounds, code_points, texts
 from shardkit.errors import OutputError
 
 COLUMNS = {
@@ -80,6 +80,15 @@ def parse(data: bytes) -> Columns:
 def strings(columns: Columns, name: str) -> list[str]:
     """Return a shard's "path" or "label" column as text."""
     return texts(columns[f"{name}s"].tobytes(), columns[f"{name}_length"])
+
+
+def characters(columns: Columns) -> tuple[Array, Array]:
+    """Return the code points of a shard's labels, and each label's count of them."""
+    data, sizes = columns["labels"], columns["label_length"]
+    if data.max(initial=0) < 0x80:
+        return data, sizes
+    starts = np.flatnonzero(data.view(np.int8) >= -0x40)
+    return code_points(data.tobytes().decode()), np.diff(starts.searchsorted(bounds(sizes)))
 
 
 def mask_values(columns: Columns) -> Array:

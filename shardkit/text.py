@@ -6,6 +6,7 @@ import re
 
 IMAGE_EXTENSION = r"\.(?i:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|mpo)"
 IMAGE_NAME = re.compile(rf"{IMAGE_EXTENSION}(?:\?\S*)?$")
+POINT_ZERO = re.compile(r"\.0++(?![0-9])")  # after a whole number that was saved as a float
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
 
 # The second form is a password with a slash in it: after the colon comes no port, and no link of a chain.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardkit.arrays import Array
+from shardkit.arrays import Array, stretches
 from shardkit.images import pixels, png
 from shardkit.images.common import PNG
 
@@ -35,7 +35,7 @@ def decoded(files: Sequence[bytes], entries: Array, channels: int) -> Iterator[t
         own = own[np.argsort(entries["width"][own], kind="stable")]
         # Images that share a sheet are within a factor of two in width, so that little of it is padding.
         sheets = np.cumsum(sizes[own]) // _SHEET_BYTES + np.log2(entries["width"][own]).astype(np.int64)
-        for group in np.split(own, np.flatnonzero(np.diff(sheets)) + 1):
+        for group in stretches(own, sheets):
             if chosen := [at for at in group.tolist() if not files[at][png.INTERLACED]]:
                 images = _sheet(
                     [files[at] for at in chosen], [heights[at] for at in chosen], widths[chosen[-1]], stored, channels

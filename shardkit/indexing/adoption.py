@@ -17,8 +17,8 @@ from shardkit.manifest.labels import are_class_ids
 from shardkit.options import tolerated_rejects
 from shardkit.storage import PRIVATE, Store
 from shardkit.writing import rejects
+from shardkit.writing.gather import write_sidecar
 from shardkit.writing.job import scratch_folder
-from shardkit.writing.parts import Checksummed
 from shardkit.writing.rejects import Reject
 from shardkit.writing.vocabulary import grown
 from shardkit.writing.workers import Pool
@@ -74,10 +74,7 @@ class _Adoption:
         if shard.count:
             builder = sidecar.SidecarBuilder(scratch_folder(store), self._labels == "mask")
             builder.extend(columns)
-            with store.create(shard.sidecar) as file:
-                written = Checksummed(file)
-                for piece in builder.finish():
-                    written.write(piece)
+            written = write_sidecar(store, shard.sidecar, builder)
             self._shards.setdefault(split, []).append(
                 replace(shard, sidecar_size=written.size, sidecar_crc32c=written.crc32c)
             )

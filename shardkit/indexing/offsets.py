@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from shardkit.catalog import Index, Split
 from shardkit.formats import tar
 from shardkit.formats.foreign import Record
+from shardkit.reading.labels import Labelling
 from shardkit.sidecar import Columns, strings
 
 _UNSAFE = re.compile(r"[^!-~]")  # DALI splits at white space, and reads ASCII
@@ -55,8 +56,8 @@ def _label_sizes(index: Index, columns: Columns) -> list[int]:
     if index.labels != "class":
         sizes: list[int] = columns["mask_length" if index.labels == "mask" else "label_length"].tolist()
         return sizes
-    ids = {name: number for number, name in enumerate(index.classes or ())}
-    return [len(str(ids[name] if ids else int(name))) for name in strings(columns, "label")]
+    class_id = Labelling.of(index).class_id
+    return [len(str(class_id(name))) for name in strings(columns, "label")]
 
 
 def of_own_shard(index: Index, split: Split, columns: Columns) -> bytes:

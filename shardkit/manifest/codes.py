@@ -12,7 +12,7 @@ from shardkit.errors import Fault, ManifestError
 from shardkit.manifest import lines
 from shardkit.manifest.rows import Rows
 from shardkit.storage import Location, Options, connect_parent
-from shardkit.text import excerpt
+from shardkit.text import POINT_ZERO, excerpt
 
 PLACEHOLDER = "\ufffd"  # keeps the id of an entry that is no character, such as <UNK>
 _BLANK = re.compile(r"(?i)|blank|[<\[](?:ctc.?)?(?:blank|blk|null?|pad)[>\]]")
@@ -20,7 +20,6 @@ _TOKEN = re.compile(r"|<[^<>]+>|\[[^\[\]]+\]")
 # In this copy of the Chinese set's charset a space stands for the blank. Elsewhere it is a character.
 _SPACE_AS_BLANK = [" ", "\uff0c", "\u7684"]
 _NUMBERS = re.compile(r"[0-9 ,\t]*+")
-_POINT_ZERO = re.compile(r"\.0++(?![0-9])")  # as pandas writes whole numbers
 _END = -1
 
 
@@ -40,7 +39,7 @@ def numbers_of(rows: Rows) -> tuple[Array, Array]:
     """Return all labels' numbers with `_END` after each label, and the row of each. Reject other labels."""
     if not _NUMBERS.fullmatch("".join(rows.labels)):
         for at, label in enumerate(rows.labels):
-            rows.labels[at] = _POINT_ZERO.sub("", label.strip("[] "))
+            rows.labels[at] = POINT_ZERO.sub("", label.strip("[] "))
             if not _NUMBERS.fullmatch(rows.labels[at]):
                 rows.labels[at] = ""
                 rows.reject(at, Fault.BAD_LABEL)

@@ -11,7 +11,7 @@ from itertools import accumulate
 from shardkit.errors import Fault
 from shardkit.manifest.lines import BLANK, Block
 from shardkit.manifest.rows import Rows
-from shardkit.text import IMAGE_EXTENSION
+from shardkit.text import IMAGE_EXTENSION, POINT_ZERO
 
 # Up to the first image extension that a space follows, so that paths may hold spaces.
 _SPACED_PATH = rf"(?:[^.\n]*+\.)*?[^.\n]*+{IMAGE_EXTENSION}(?:\?[^ \n]*+)?|[^ \t\n]++"
@@ -97,7 +97,7 @@ def _finish_iam_ok(rows: Rows) -> Rows:
 
 
 def _finish_mxnet(rows: Rows) -> Rows:
-    joined = re.sub(r"\.0++(?![0-9])", "", "\0".join([*rows.labels, ""]))
+    joined = POINT_ZERO.sub("", "\0".join([*rows.labels, ""]))
     return replace(rows, labels=joined.replace("\t", " ").split("\0")[:-1])
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array, pick
+from shardkit.arrays import Array, by_group, pick
 from shardkit.catalog import Index
 from shardkit.storage.survey import normalised
 from shardkit.text import redact_image
@@ -64,9 +64,8 @@ def spell(origins: Sequence[Origin], rows: Array, paths: list[str], is_whole: bo
     """Return the paths of some rows as `Origin.below` or `Origin.located` does, each by its own origin."""
     convert = Origin.located if is_whole else Origin.below
     which = np.searchsorted([origin.first_row for origin in origins], rows, "right") - 1
-    order = np.argsort(which, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1)
-    if len(groups) == 1:
-        return convert(origins[which[0]], paths) if paths else []
-    spelled = [name for own in groups for name in convert(origins[which[own[0]]], pick(paths, own.tolist()))]
-    return pick(spelled, np.argsort(order).tolist())
+    if not paths:
+        return []
+    if which.min() == which.max():
+        return convert(origins[which[0]], paths)
+    return by_group(which, lambda origin, own: convert(origins[origin], pick(paths, own.tolist())))

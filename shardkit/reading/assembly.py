@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array, pick, scramble, texts
+from shardkit.arrays import Array, by_group, pick, scramble, texts
 from shardkit.images import masks, pixels
 from shardkit.reading import labels
 from shardkit.reading.canvas import Allocate, Canvas
@@ -55,10 +55,7 @@ class Assembler:
         """Call a function with each member and the positions of its samples, and put the results back in order."""
         if len(self.members) == 1:
             return function(0, np.arange(len(task.entries)))
-        order = np.argsort(task.sources, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(task.sources[order])) + 1)
-        results = [result for group in groups for result in function(int(task.sources[group[0]]), group)]
-        return pick(results, np.argsort(order).tolist())
+        return by_group(task.sources, function)
 
     def _records(self, task: Task) -> list[bytes]:
         return task.records or self._by_member(

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardkit.arrays import Array, bounds, code_points, take_spans
+from shardkit.arrays import Array, bounds, take_spans
 from shardkit.errors import LabelError, UsageError
 from shardkit.reading import labels
 from shardkit.reading.labels import UNKNOWN, Labelling
 from shardkit.reading.options import Options
 from shardkit.shards import ShardSet, fill_entries
-from shardkit.sidecar import Columns, strings
+from shardkit.sidecar import Columns, characters, strings
 from shardkit.text import counted, excerpt
 
 logger = logging.getLogger("shardkit")
@@ -87,9 +87,8 @@ class Table:
         is_covered = UNKNOWN not in labelling.spell(member.stored_alphabet)[0]
         if is_covered and options.time_steps is None and options.max_label_length is None:
             return None
-        data = columns["labels"]
-        points = code_points(data.tobytes().decode())
-        ids, counts = labelling.character_ids(points), labels.per_text(data & 0xC0 != 0x80, columns["label_length"])
+        points, counts = characters(columns)
+        ids = labelling.character_ids(points)
         keep = np.ones(len(counts), bool)
         if (unknown := ids == UNKNOWN).any():
             affected = labels.per_text(unknown, counts) > 0

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from shardkit import sidecar
-from shardkit.arrays import Array, bounds, code_points
+from shardkit.arrays import Array
 from shardkit.catalog import Index, choose_split, load_index
 from shardkit.images.common import FORMAT_NAMES
 from shardkit.shards import ShardSet
@@ -67,13 +67,15 @@ class SplitInfo:
     rejects: dict[str, int]
     extremes: dict[str, list[int]]  # positions of samples
 
+    def rarest(self, count: int) -> list[tuple[str, int]]:
+        return sorted(self.frequencies.items(), key=lambda pair: pair[::-1])[:count]
+
     def lines(self, labels: str) -> list[str]:
         lines = [f"Images: {', '.join(f'{count:,} {name}' for name, count in self.images.items())}"]
         lines += self.height.lines("Height", with_bars=False) + self.width.lines("Width")
         lines += self.label_length.lines("Label length") if self.label_length else []
         noun = {"text": "characters", "class": "classes", "mask": "mask values"}[labels]
-        rare = sorted(self.frequencies.items(), key=lambda pair: pair[::-1])[:_RARE]
-        if rare:
+        if rare := self.rarest(_RARE):
             listed = ", ".join(f"{excerpt(name, 30)} {count:,}" for name, count in rare)
             lines.append(f"{len(self.frequencies):,} {noun} in use; the rarest: {listed}")
         if self.rejects:
@@ -129,22 +131,13 @@ def frequencies(values: Array) -> Counter[int]:
     return Counter(dict(zip(present.tolist(), counts[present].tolist(), strict=True)))
 
 
-def characters(columns: sidecar.Columns) -> tuple[Array, Array]:
-    """Return the code points of a shard's labels, and each label's count of them."""
-    data, sizes = columns["labels"], columns["label_length"]
-    if data.max(initial=0) < 0x80:
-        return data, sizes
-    starts = np.flatnonzero(data.view(np.int8) >= -0x40)
-    return code_points(data.tobytes().decode()), np.diff(starts.searchsorted(bounds(sizes)))
-
-
 def _tally(shards: ShardSet, labels: str, number: int) -> _Tally:
     [columns] = shards.sidecars([number])
     tally = _Tally({name: frequencies(columns[name]) for name in ("height", "width", "format")})
     ranked = {"widest": columns["width"].astype(np.int32), "tallest": columns["height"].astype(np.int32)}
     ranked["narrowest"] = -ranked["widest"]
     if labels == "text":
-        points, lengths = characters(columns)
+        points, lengths = sidecar.characters(columns)
         tally.counts |= {"label_length": frequencies(lengths), "character": frequencies(points)}
         ranked["longest label"] = lengths.astype(np.int32)
     elif labels == "class":

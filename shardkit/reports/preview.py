@@ -109,7 +109,7 @@ def _split(store: Store, index: Index, name: str, own: SplitInfo, count: int, se
     yield '<div class="row wide">'
     spreads = {"Width": own.width, "Height": own.height, "Label length": own.label_length}
     yield from (_histogram(title, spread) for title, spread in spreads.items() if spread and spread.min < spread.max)
-    rare = sorted(own.frequencies.items(), key=lambda pair: pair[::-1])[:_RARE]
+    rare = own.rarest(_RARE)
     listed = " ".join(f"{_text(key, 'label')}&nbsp;<small>{times:,}</small>" for key, times in rare)
     yield f'<section style="max-width: 340px"><h3>The rarest of {len(own.frequencies):,}</h3>{listed}</section></div>'
     yield '<div class="row wide">'

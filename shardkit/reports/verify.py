@@ -14,9 +14,8 @@ from shardkit import catalog, progress
 from shardkit.arrays import code_points
 from shardkit.catalog import Index, Shard, choose_split, load_index
 from shardkit.errors import DatasetError, Fault
-from shardkit.reports.info import characters
 from shardkit.shards import ShardSet, entries_of
-from shardkit.sidecar import Columns, strings
+from shardkit.sidecar import Columns, characters, strings
 from shardkit.storage import PRIVATE, Location, Options, Store, connect
 from shardkit.text import counted, excerpt, human_size
 
@@ -110,7 +109,8 @@ def _check(store: Store, known: _Known, stop: threading.Event, shard: Shard) -> 
     if not is_whole and crc is not None and (twin := known.names.get((size, crc))):
         return Problem(store.locate(shard.file), 0, f"it holds the records of {twin}, so shards were swapped")
     try:
-        shards.confirm_present()
+        if not is_whole:
+            shards.confirm_present()
         [columns] = shards.sidecars()
     except DatasetError as error:
         return Problem(*error.place)

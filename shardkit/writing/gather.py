@@ -13,7 +13,7 @@ from shardkit.catalog import Shard, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats import FORMATS
 from shardkit.sidecar import Columns, SidecarBuilder
-from shardkit.storage.base import Range
+from shardkit.storage.base import Range, Store
 from shardkit.writing.cutting import ORDER, Assignment, Stretch, part_name
 from shardkit.writing.job import Job, scratch_folder, shard_name
 from shardkit.writing.parts import Checksummed, facts_type
@@ -108,6 +108,14 @@ def _windows(job: Job, stretches: list[Stretch], rejects: list[Array]) -> Iterat
                 yield stretch.round, piece
 
 
+def write_sidecar(store: Store, name: str, columns: SidecarBuilder) -> Checksummed:
+    with store.create(name) as file:
+        sidecar = Checksummed(file)
+        for piece in columns.finish():
+            sidecar.write(piece)
+    return sidecar
+
+
 def _write_shard(job: Job, name: str, windows: Iterator[tuple[int, Array]]) -> Shard:
     columns, count = SidecarBuilder(scratch_folder(job.out), job.labels == "mask"), 0
     with job.out.create(job.place(name)) as file:
@@ -118,10 +126,7 @@ def _write_shard(job: Job, name: str, windows: Iterator[tuple[int, Array]]) -> S
         shard.write(FORMATS[job.layout.format].footer)
         job.lease.confirm()
         # The sidecar comes first: it is what marks a shard as ours to remove.
-        with job.out.create(job.place(sidecar_name(name))) as sidecar_file:
-            sidecar = Checksummed(sidecar_file)
-            for piece in columns.finish():
-                sidecar.write(piece)
+        sidecar = write_sidecar(job.out, job.place(sidecar_name(name)), columns)
     return Shard(name, count, shard.size, shard.crc32c, sidecar.size, sidecar.crc32c)
 
 
