@@ -42,6 +42,16 @@ class WorkerError(ShardkitError):
     """A worker process died or could not be reached."""
 
 
+class WorkerDied(WorkerError):
+    """A worker process ended before it had answered."""
+
+    def __str__(self) -> str:
+        return (
+            "a worker process died, perhaps killed for lack of memory. "
+            "The same command resumes; fewer --workers need less memory."
+        )
+
+
 class DatasetError(ShardkitError):
     """A dataset is absent, unfinished or damaged."""
 

@@ -1,23 +1,35 @@
 """What this machine has, and which other processes are using it. Nothing here touches one."""
 
+import math
 import os
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from shardkit.text import human_size, printable
 
 _BUSY_CORES, _BUSY_DISK, _MEMORY_SHARE = 0.2, 5_000_000, 0.1
-_SHOWN = 8
+CONTROL_GROUP = Path("/sys/fs/cgroup")
+
+
+def _cpu_quota() -> float:
+    """Return the cores that a container may use, from its control group of version 2 or 1."""
+    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):  # where there is no quota, the file says "max"
+            quota, period = map(int, " ".join((CONTROL_GROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return quota / period
+    return math.inf
 
 
 def usable_cores() -> int:
-    from joblib import cpu_count  # it knows about affinity and containers' quotas
-
-    return int(cpu_count())
+    """As joblib's `cpu_count`, whose import alone would add a fifth to a small write."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, _cpu_quota()))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""What all worker processes share: their environment, and a life that is tied to their parent's."""
+"""What all worker processes share: how they start, their environment, and a life that is tied to their parent's."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,6 +22,24 @@ WORKER_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "4",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
 }
+# Ctrl-C is the parent's business from the first instruction on. The parent's path finds the caller's own modules.
+_BOOT = (
+    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); path, *rest = json.loads(sys.argv[1]); "
+    "sys.path[:] = path; from {module} import {function}; {function}(*rest)"
+)
+
+
+def start_interpreter(
+    function: Callable[..., None], arguments: Sequence[object], descriptors: Sequence[int]
+) -> "subprocess.Popen[bytes]":
+    """Call a function in a fresh Python, which does not import the caller's script. The arguments go as JSON."""
+    boot = _BOOT.format(module=function.__module__, function=function.__name__)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", boot, json.dumps([list(map(str, sys.path)), *arguments])],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env={**os.environ, **WORKER_ENVIRONMENT},
+    )
 
 
 def die_with(parent: int) -> None:

@@ -72,7 +72,7 @@ def test_options_may_stand_between_manifests(corpus, out):
 
 
 def test_help_loads_nothing_heavy(tmp_path):
-    text = "import sys, shardkit.cli; print({'numpy', 'joblib', 'fsspec', 'cv2'} & set(sys.modules))"
+    text = "import sys, shardkit.cli; print({'numpy', 'fsspec', 'cv2'} & set(sys.modules))"
     assert script(tmp_path, text).stdout == "set()\n"
 
 

@@ -42,8 +42,7 @@ def test_real_kills(large, out, victim, sign, is_spawned, tmp_path, monkeypatch)
     arguments, expected = large
     process = start(arguments(out), out, sign)
     process.suspend()  # or it might finish while its family is looked up
-    family = process.children(recursive=True)
-    workers = [child for child in family if "resource_tracker" not in " ".join(child.cmdline())]
+    workers = process.children(recursive=True)
     assert len(workers) == 2
     if victim == "ctrl-c":
         os.killpg(process.pid, signal.SIGINT)
@@ -52,7 +51,7 @@ def test_real_kills(large, out, victim, sign, is_spawned, tmp_path, monkeypatch)
             target.kill()
     process.resume()
     assert process.wait() == {"parent": -9, "worker": 1, "ctrl-c": 130}[victim]
-    wait_until(lambda: not any(map(is_alive, family)), 5)
+    wait_until(lambda: not any(map(is_alive, workers)), 5)
     message = process.stderr.read()
     assert "Traceback" not in message
     assert victim == "parent" or "same command resumes" in message
@@ -255,9 +254,9 @@ def test_no_room_at_all_is_no_traceback(corpus, place, limit):
 
 def test_workers_that_cannot_start(corpus, out, monkeypatch):
     def refuse(*arguments, **options):
-        raise OSError(28, "No space left on device")
+        raise OSError(11, "Resource temporarily unavailable")
 
-    monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", refuse)
-    monkeypatch.setattr("joblib.externals.loky.backend.synchronize.SemLock.__init__", refuse)
+    monkeypatch.setattr(os, "fork", refuse)
+    monkeypatch.setattr(subprocess, "Popen", refuse)
     with pytest.raises(shardkit.errors.WorkerError, match="--workers 1"):
         write(corpus.manifest, out, workers=2)

@@ -256,7 +256,7 @@ def test_a_script_needs_no_guard_and_loads_no_framework(corpus, tmp_path, out):
 import sys, psutil, shardkit
 print(shardkit.write(sys.argv[1], sys.argv[2], workers=2).written)
 print({"tensorflow", "torch", "keras"} & set(sys.modules))
-print([child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())])
+print(psutil.Process().children())
 """
     assert script(tmp_path, text, corpus.manifest, out).stdout.split() == ["300", "set()", "[]"]
     assert len(shard_files(out)) == 2

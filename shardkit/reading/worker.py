@@ -5,12 +5,10 @@ caller's script is not imported again. Images come back through a nameless memor
 channel, which needs no room in /dev/shm and vanishes with the last process that holds it.
 """
 
-import json
 import mmap
 import os
 import pickle
 import subprocess
-import sys
 import tempfile
 import traceback
 from math import prod
@@ -22,18 +20,13 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import ShardkitError, WorkerError
-from shardkit.processes import WORKER_ENVIRONMENT, die_with
+from shardkit.processes import die_with, start_interpreter
 from shardkit.reading import stages
 from shardkit.reading.assembly import Assembler, Batch, Task
 from shardkit.reading.canvas import Allocate
 from shardkit.reading.stages import Stopwatch
 from shardkit.reading.transforms import SampleFailure
 
-# Ctrl-C is the parent's business from the first instruction on. The parent's path finds the transform's modules.
-_BOOT = (
-    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); path, *rest = json.loads(sys.argv[1]); "
-    "sys.path[:] = path; from shardkit.reading.worker import serve; serve(*rest)"
-)
 CHANNELS = 2  # so that the next task is waiting when one is done
 
 
@@ -149,18 +142,8 @@ def spawn(setup: bytes) -> tuple["subprocess.Popen[bytes]", list[Channel], Stopw
         stopwatch = Stopwatch(mmap.mmap(clock.fileno(), stages.SIZE))
         file.write(setup)
         file.flush()
-        process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _BOOT,
-                json.dumps([list(map(str, sys.path)), os.getpid(), file.fileno(), clock.fileno(), theirs]),
-            ],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[file.fileno(), clock.fileno(), *(fd for pair in theirs for fd in pair)],
-            env={**os.environ, **WORKER_ENVIRONMENT},
-        )
+        descriptors = [file.fileno(), clock.fileno(), *(fd for pair in theirs for fd in pair)]
+        process = start_interpreter(serve, [os.getpid(), file.fileno(), clock.fileno(), theirs], descriptors)
     for _, far in pipes:
         far.close()
     channels = [Channel(process, near, memory) for (near, _), memory in zip(pipes, memories, strict=True)]

@@ -1,0 +1,165 @@
+"""Worker processes on this machine.
+
+Each has a pair of pipes to itself, and a thread of the driver that feeds it one task at a time.
+Whenever a worker dies, even in the middle of an answer, its pipe ends and that thread sees it.
+The executors of the standard library and of loky share one pipe, on which they would wait for ever.
+"""
+
+import gc
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from shardkit.errors import WorkerDied
+from shardkit.processes import WORKER_ENVIRONMENT, Submit, die_with, start_interpreter
+from shardkit.storage import Files
+
+
+def _can_fork() -> bool:
+    """A fork spares each worker its imports. It is safe on Linux, with no threads but the lease's and BLAS's."""
+    has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
+    is_offered = sys.platform == "linux" and hasattr(os, "fork")
+    return (
+        is_offered
+        and not has_libraries
+        and threading.active_count() <= 2
+        and psutil.Process().num_threads() <= 1 + (os.cpu_count() or 1)
+    )
+
+
+def _answer(call: bytes) -> bytes:
+    """Return a pickled pair: the result of a pickled call, and its error."""
+    try:
+        return pickle.dumps((pickle.loads(call)(), None))
+    except Exception as error:
+        error.add_note(f"In a worker:\n{traceback.format_exc()}")
+        return pickle.dumps((None, error))
+
+
+def serve(parent: int, calls_fd: int, answers_fd: int) -> None:
+    """Answer calls until the driver has gone. This never returns, not even into the code that forked."""
+    try:
+        die_with(parent)
+        os.environ.update(WORKER_ENVIRONMENT)
+        gc.freeze()
+        gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
+        with suppress(ValueError, OSError):  # to read further ahead
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+        os.set_inheritable(answers_fd, False)  # a program that a task starts must not keep the pipe open
+        with open(calls_fd, "rb") as calls, open(answers_fd, "wb") as answers:
+            while True:
+                pickle.dump(_answer(pickle.load(calls)), answers)
+                answers.flush()
+    finally:
+        os._exit(1)
+
+
+class _Worker:
+    def __init__(self, is_forked: bool) -> None:
+        with ExitStack() as their_ends:
+            their_calls, calls = os.pipe()
+            self._calls = open(calls, "wb")  # noqa: SIM115
+            their_ends.callback(os.close, their_calls)
+            answers, their_answers = os.pipe()
+            self._answers = open(answers, "rb")  # noqa: SIM115
+            their_ends.callback(os.close, their_answers)
+            arguments = os.getpid(), their_calls, their_answers
+            if is_forked:
+                self.pid = os.fork()
+                if self.pid == 0:
+                    serve(*arguments)
+                self._wait: Callable[[], object] = partial(os.waitpid, self.pid, 0)
+            else:
+                process = start_interpreter(serve, arguments, [their_calls, their_answers])
+                self.pid, self._wait = process.pid, process.wait
+
+    def ask(self, call: bytes) -> Any:
+        try:
+            pickle.dump(call, self._calls)
+            self._calls.flush()
+            answer = pickle.load(self._answers)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise WorkerDied from None
+        result, error = pickle.loads(answer)
+        if error:
+            raise error
+        return result
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        with suppress(ChildProcessError):  # the caller may ignore SIGCHLD
+            self._wait()
+        with suppress(OSError):  # half a call may be left in the buffer
+            self._calls.close()
+        self._answers.close()
+
+
+def _load(stores: Sequence[Files]) -> None:
+    """Get ready while the driver still reads the manifest."""
+    import shardkit.writing.gather  # noqa: F401
+
+    for store in stores:
+        store.warm_up()
+
+
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Processes started in this block never get Ctrl-C, which would make them print a traceback as they load."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def started(count: int, stores: Sequence[Files]) -> Iterator[tuple[Submit, list[int]]]:
+    """Yield a way to submit tasks to new workers, and their process ids. No worker outlives the block."""
+    is_forked = all(store.is_local for store in stores) and _can_fork()
+    dumps: Callable[[Any], bytes] = pickle.dumps
+    if not is_forked:
+        import cloudpickle  # a store's options may hold functions of the caller's script
+
+        dumps = cloudpickle.dumps
+    workers: list[_Worker] = []
+    idle: SimpleQueue[_Worker] = SimpleQueue()
+    threads = ThreadPoolExecutor(count)
+
+    def ask(call: bytes) -> Any:
+        worker = idle.get()
+        try:
+            return worker.ask(call)
+        finally:
+            idle.put(worker)
+
+    try:
+        with _deaf_children(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            for _ in range(count):
+                workers.append(_Worker(is_forked))
+                idle.put(workers[-1])
+        for _ in range(0 if is_forked else count):
+            threads.submit(ask, dumps(partial(_load, stores)))
+        yield lambda call: threads.submit(ask, dumps(call)), [worker.pid for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+        threads.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.close()
