@@ -47,6 +47,6 @@ uv pip freeze --quiet --exclude-editable >pins.txt
 uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' \
   mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset
 env/bin/python --version
-grep -iE '^(numpy|fsspec|opencv|pillow|tensorflow|s3fs|dask|msgspec|isal|lmdb)' pins.txt | xargs
+grep -iE '^(numpy|fsspec|opencv|pillow|tensorflow|s3fs|dask|msgspec|zlib.ng|lmdb)' pins.txt | xargs
 cd clone
 ../env/bin/pytest -q -n 2 "${@:3}"

@@ -99,6 +99,11 @@ class Index:
     def is_adopted(self) -> bool:
         return any(shard.origin != "shardkit" for split in self.splits.values() for shard in split.shards)
 
+    @property
+    def white_level(self) -> float | None:
+        """The value that was white in the latest deep images."""
+        return next(filter(None, (run.settings.get("white_level") for run in reversed(self.runs))), None)
+
     def without(self, names: Collection[str]) -> "Index | None":
         """Return the dataset less some splits, or None if nothing else is in it."""
         splits = {name: other for name, other in self.splits.items() if name not in names}

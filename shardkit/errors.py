@@ -24,6 +24,32 @@ class TooManyRejects(ShardkitError):
     """More rows are bad than the run tolerates."""
 
 
+class ImageTooLarge(ShardkitError):
+    """An image within the limits does not fit in this machine's memory."""
+
+    @classmethod
+    def at(cls, place: str) -> "ImageTooLarge":
+        return cls(
+            f"{place}: {Fault.OUT_OF_MEMORY.detail}. Scale it down, or give the command more memory or fewer "
+            "--workers; then run it again."
+        )
+
+
+class UnclearDepth(ShardkitError):
+    """A deep image does not fit the run's white level, or the run has none yet."""
+
+    def __init__(self, place: str, row: int, level: float | None = None) -> None:
+        super().__init__(place, row, level)
+        self.place, self.row, self.level = place, row, level
+
+    def __str__(self) -> str:
+        return (
+            f"{self.place}: {Fault.UNCLEAR_DEPTH.detail}. With {self.level} as white, it would be nearly black or "
+            "lose values. Give --white-level, as in 4095 for 12 bits, 65535 for 16 or 1 for floats; values above it "
+            "become white, and negative ones black. Images on different scales need a run each, with --append."
+        )
+
+
 class OutputError(ShardkitError):
     """The output folder is occupied, locked or full."""
 
@@ -110,6 +136,8 @@ class Fault(IntEnum):
     MASK_SIZE = 19
     MASK_NOT_INDEXED = 20
     MASK_VALUE = 21
+    OUT_OF_MEMORY = 22
+    UNCLEAR_DEPTH = 23
 
     @property
     def reason(self) -> str:
@@ -120,13 +148,18 @@ class Fault(IntEnum):
         return _DETAILS[self]
 
 
+# These stop the run: the image is sound, and leaving it out would depend on the machine or on a guess.
+FATAL = [Fault.OUT_OF_MEMORY, Fault.UNCLEAR_DEPTH]
+
 _DETAILS = {
     Fault.MISSING: "no such file",
     Fault.FORBIDDEN: "permission denied",
     Fault.NOT_A_FILE: "a folder or a device, not a file",
     Fault.EMPTY: "the file is empty",
     Fault.FILE_TOO_LARGE: "the file is over the limit of 256 MB; scale it down",
-    Fault.TOO_MANY_PIXELS: "over the limit of 200 megapixels (178 in colour) or 1,000,000 a side; scale it down",
+    Fault.TOO_MANY_PIXELS: (
+        "over the limit of 200 megapixels (178 in colour, or without --resize) or 1,000,000 a side; scale it down"
+    ),
     Fault.NOT_AN_IMAGE: "not an image in a known format",
     Fault.TRUNCATED: "the image is cut short",
     Fault.DAMAGED: "the image data is damaged",
@@ -142,6 +175,8 @@ _DETAILS = {
     Fault.MASK_SIZE: "the mask's size is not that of the upright image",
     Fault.MASK_NOT_INDEXED: "the mask is lossy or in colour, so give --mask-threshold or --mask-map to make classes",
     Fault.MASK_VALUE: "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255",
+    Fault.OUT_OF_MEMORY: "the image is too large for the memory at hand",
+    Fault.UNCLEAR_DEPTH: "the image has more than 8 bits, and it is unclear which value is white",
 }
 
 

@@ -32,6 +32,15 @@ def usable_cores() -> int:
     return math.ceil(min(cores, _cpu_quota()))
 
 
+def memory_at_hand() -> int:
+    """Return the most memory that this process could still get, within its container's limit if it has one."""
+    most = psutil.virtual_memory().available + psutil.swap_memory().free
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):
+            most = min(most, int((CONTROL_GROUP / name).read_text()) - psutil.Process().memory_info().rss)
+    return int(most)
+
+
 @dataclass(frozen=True)
 class Competitor:
     pid: int

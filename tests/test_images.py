@@ -1,18 +1,19 @@
 import io
-import random
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 import shardkit
-from helpers import encoded, lay, pixels, write
+from helpers import encoded, pixels
+from odd_images import chunk
 from shardkit.errors import Fault
-from shardkit.images import Recipe, stacks
-from shardkit.images.pixels import resize_each_into
+from shardkit.images import Recipe
+from shardkit.images.depth import WhiteLevel
 
 GREY, COLOUR = pixels(1, 32, 200), pixels(2, 48, 120, 3)
 JPEG, PNG = encoded(GREY, quality=90), encoded(COLOUR, "PNG")
@@ -22,10 +23,6 @@ SCAN = JPEG.index(b"\xff\xda")
 def stored(data):
     [result] = Recipe().apply([data])
     return result
-
-
-def chunk(kind, body):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
 def grey_png(width, height, lines, interlaced=0):
@@ -59,13 +56,13 @@ KEPT = {
     "411 sampling": cv2.imencode(".jpg", COLOUR, [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, 0x411111])[1].tobytes(),
     "upright exif": encoded(COLOUR, exif=exif(1)),
     "bytes after the end": JPEG + b"trailer\xff\xd8",
-    "zero padding": JPEG[:-2] + bytes(40) + JPEG[-2:],
     "ff padding": JPEG[:-2] + b"\xff" * 40 + JPEG[-2:],
     "two stray bytes": JPEG[:-2] + b"ab" + JPEG[-2:],
-    "bytes between segments": JPEG[:SCAN] + b"junk" + JPEG[SCAN:],
-    "unknown JFIF version": JPEG[:11] + b"\x07" + JPEG[12:],
-    "empty scan fields": JPEG[: SCAN + 8] + b"\0" + JPEG[SCAN + 9 :],
     "png": PNG,
+    "png with a resolution and a date": PNG[:33]
+    + chunk(b"pHYs", bytes(9))
+    + chunk(b"tEXt", b"date:create\0x")
+    + PNG[33:],
     "interlaced png": grey_png(2, 2, b"\0a\0b\0cd", 1),
 }
 
@@ -75,6 +72,28 @@ def test_plain_images_keep_their_bytes(tf, name):
     data, (_, height, width, _) = stored(KEPT[name])
     assert data == KEPT[name]
     assert both_readers(tf, data).shape == (height, width, 3)
+
+
+REPAIRED = {
+    "zero padding": JPEG[:-2] + bytes(40) + JPEG[-2:],
+    "bytes between segments": JPEG[:SCAN] + b"junk" + JPEG[SCAN:],
+    "unknown JFIF version": JPEG[:11] + b"\x07" + JPEG[12:],
+    "empty scan fields": JPEG[: SCAN + 8] + b"\0" + JPEG[SCAN + 9 :],
+    "a second start marker": JPEG[:2] + JPEG,
+    "a reserved marker": JPEG[:SCAN] + b"\xff\xf7\0\4ab" + JPEG[SCAN:],
+    "a short Adobe segment": JPEG[:SCAN] + b"\xff\xee\0\7Adobe" + JPEG[SCAN:],
+    "a gamma in colour": PNG[:33] + chunk(b"sRGB", b"\0") + PNG[33:],
+    "a background of the wrong size": PNG[:33] + chunk(b"bKGD", bytes(8)) + PNG[33:],
+    "a reserved bit": PNG[:33] + chunk(b"abcd", b"x") + PNG[33:],
+    "9 MB of XMP": PNG[:33] + chunk(b"iTXt", b"XML:com.adobe.xmp" + bytes(5) + b"x" * 9_000_000) + PNG[33:],
+}
+
+
+@pytest.mark.parametrize("name", REPAIRED)
+def test_a_harmless_oddity_is_repaired_without_loss(tf, name):
+    data, _ = stored(REPAIRED[name])
+    assert data != REPAIRED[name]
+    np.testing.assert_array_equal(both_readers(tf, data), both_readers(tf, JPEG if data[0] == 0xFF else PNG))
 
 
 BAD = {
@@ -106,24 +125,23 @@ def test_no_cut_passes(name):
     assert all(isinstance(result, Fault) for result in Recipe().apply(cuts))
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_a_stack_gives_the_verdicts_of_single_checks(channels):
-    pick = random.Random(0)
-    good = [encoded(pixels(seed, 31, 60 + seed % 5, channels)) for seed in range(40)]
-    assert sum(len(positions) for positions, _ in stacks.cleared(good)) == 40
-    verdicts = set()
-    for _ in range(400):
-        files, victim = list(good), pick.choice([0, 39, pick.randrange(40)])
-        data = bytearray(files[victim])
-        at = pick.choice([pick.randrange(len(data) - 2), len(data) - 2 - pick.randrange(12)])
-        data[at : min(at + pick.choice([0, 1, 8, 200]), len(data) - 2)] = pick.choice(
-            [b"", bytes(9), pick.randbytes(5), b"\xff\xd0"]
-        )
-        files[victim] = bytes(data)
-        together = list(Recipe().apply(files))
-        assert together == [stored(data) for data in files]
-        verdicts.add(isinstance(together[victim], Fault))
-    assert verdicts == {True, False}
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"progressive": True, "restart_marker_rows": 1}])
+@pytest.mark.parametrize("image", [GREY, COLOUR], ids=["grey", "colour"])
+def test_no_cut_passes_with_its_end_marker_put_back(image, options):
+    data = encoded(image, quality=90, **options)
+    cuts = [data[:size] + data[-2:] for size in range(data.index(b"\xff\xda") + 14, len(data) - 2)]
+    results = list(Recipe().apply(cuts))
+    assert set(results) <= {Fault.TRUNCATED, Fault.DAMAGED}
+    assert results.count(Fault.TRUNCATED) > 0.99 * len(cuts)
+
+
+def test_a_cut_is_seen_in_a_subsampling_that_only_pillow_decodes(tf):
+    # All three components share their tables, so the same 60 blocks can be read as 12 groups of 3, 1 and 1.
+    data = bytearray(encoded(pixels(0, 8, 160, 3), keep_rgb=True, subsampling=0))
+    frame = data.index(b"\xff\xc0")
+    data[frame + 7 : frame + 9], data[frame + 11] = (12 * 24).to_bytes(2), 0x31
+    assert both_readers(tf, stored(bytes(data))[0]).shape == (8, 288, 3)
+    assert stored(bytes(data[:-300] + data[-2:])) is Fault.TRUNCATED
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -145,12 +163,6 @@ def test_other_images_are_converted(tf, mode, format):
     assert np.abs(both_readers(tf, stored(data)[0]) - seen).mean() < (3 if format == "JPEG" else 1e-9)
 
 
-@pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_sixteen_bits_keep_their_brightness(tf, format):
-    shown = both_readers(tf, stored(encoded(GREY.astype(np.uint16) * 257, format))[0])
-    np.testing.assert_array_equal(shown[:, :, 0], GREY)
-
-
 @pytest.mark.parametrize("ink", [0, 255])
 def test_text_on_a_transparent_ground_stays_readable(tf, ink):
     image = np.full((4, 4, 4), ink, np.uint8)
@@ -170,40 +182,20 @@ def test_every_real_image_is_kept_and_looks_as_in_a_viewer(tf, real):
     files = [file for file in real.glob("images_*/*") if file.name not in ("SOURCE.txt", "LICENSE")]
     assert len(files) > 40
     for file in files:
-        shown, image = both_readers(tf, stored(file.read_bytes())[0]), Image.open(file)
+        [(data, _)] = Recipe(white=WhiteLevel.given(65535)).apply([file.read_bytes()])
+        shown, image = both_readers(tf, data), Image.open(file)
         if not image.has_transparency_data and image.mode[0] != "I":
             assert np.abs(shown - np.asarray(ImageOps.exif_transpose(image).convert("RGB"))).mean() < 3, file
 
 
-@pytest.mark.parametrize(("channels", "subsampling"), [(1, 0), (3, 0), (3, 1), (3, 2)])
-@pytest.mark.parametrize("size", [(32, 100), (31, 7), (31, 64), (16, 300)])
-def test_stacks_give_the_pixels_of_single_images(channels, subsampling, size):
-    sides = [(31 + seed % 2, 61 + seed % 4) for seed in range(300)]
-    files = [encoded(pixels(seed, *side, channels), subsampling=subsampling) for seed, side in enumerate(sides)]
-    batch, seen = np.zeros((300, *size), np.uint8), []
-    for positions, crops in stacks.grey(files):
-        resize_each_into(crops, batch, positions)
-        seen += positions
-    assert sorted(seen) == list(range(300))
-    np.testing.assert_array_equal(batch[..., None], [shardkit.preprocess(data, size, 1) for data in files])
-
-
-@pytest.mark.parametrize(
-    "deep", [GREY.astype(np.uint16), GREY.astype(np.int32), GREY.astype(np.float32) / 250], ids=range(3)
-)
-def test_deep_files_with_shallow_values_do_not_turn_black(tf, deep):
-    assert np.abs(both_readers(tf, stored(encoded(deep, "TIFF"))[0])[:, :, 0] - GREY).max() <= 5
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_pngs_decode_alike_in_sheets_and_alone(tmp_path, out, channels):
-    files = {}
-    for number in range(90):
-        image = Image.fromarray(pixels(number, 3 + number % 40, 1 + number * 7, 3 if number % 3 else 1))
-        files[f"c{number % 2}/{number}.png"] = encoded(
-            image, "PNG", compress_level=number % 10, optimize=number % 4 == 0
-        )
-    write(lay(tmp_path / "in", files), out)
-    data = shardkit.open(out)
-    [batch] = data.batches(90, size=(20, 50), channels=channels, shuffle=False)
-    assert np.array_equal(batch["image"], [shardkit.preprocess(one.image, (20, 50), channels) for one in data])
+@pytest.mark.parametrize("format", ["BMP", "GIF", "TIFF", "PPM"])
+def test_no_setting_of_pillow_changes_the_result_or_is_changed(monkeypatch, format):
+    whole = encoded(COLOUR, format)
+    expected = stored(whole)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(stored, [whole, whole[: len(whole) // 2]] * 20))
+    assert results[::2] == [expected] * 20
+    assert set(results[1::2]) <= {Fault.TRUNCATED, Fault.DAMAGED}
+    assert (ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS) == (True, 10)

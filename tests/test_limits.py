@@ -9,13 +9,15 @@ import sys
 import zlib
 
 import numpy as np
+import psutil
 import pytest
+from PIL import Image
 
 import shardkit
 from bench.harness import SCRIPTS
 from helpers import cli, encoded, lay, pixels, script, tree, write
-from shardkit import sidecar
-from shardkit.errors import ManifestError, OutputError
+from shardkit import machine, sidecar
+from shardkit.errors import ImageTooLarge, ManifestError, OutputError
 from shardkit.writing import spool
 
 GOOD = encoded(pixels(0))
@@ -125,3 +127,36 @@ for out in sys.argv[2:4]:
 def test_a_few_rounds_of_random_faults():
     done = subprocess.run([sys.executable, SCRIPTS / "faults.py", "--rounds", "6"], capture_output=True, text=True)
     assert "All 6 rounds ended in the bytes of an undisturbed run" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("name", "mode"), [("big.png", "RGBA"), ("big.tiff", "RGB"), ("big.jpg", "RGB")])
+def test_an_image_too_large_for_the_memory_names_its_row_and_the_run_resumes(tmp_path, out, name, mode, workers):
+    options = {
+        "big.png": {"compress_level": 1},
+        "big.tiff": {"compression": "packbits"},
+        "big.jpg": {"progressive": True},
+    }
+    Image.new(mode, (9000, 9000), "grey").save(tmp_path / name, subsampling=0, **options[name])
+    lay(tmp_path, {"a.jpg": GOOD, "m": "a.jpg\tx\n" * 50 + f"{name}\tx\n" + "a.jpg\tx\n" * 50})
+    arguments = "write", tmp_path / "m", out, "--workers", workers
+    done = cli(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (400_000_000,) * 2))
+    assert done.returncode == 1
+    assert f"m, line 51: '{name}': the image is too large for the memory at hand" in done.stderr
+    assert cli(*arguments).returncode == 0
+    assert len(shardkit.open(out)) == 101
+
+
+def test_a_containers_limit_is_heeded_before_the_kernel_enforces_it(tmp_path, out, monkeypatch):
+    Image.new("RGBA", (5000, 5000)).save(tmp_path / "big.png", compress_level=1)
+    lay(tmp_path, {"m": "big.png\tx\n", "memory.max": str(psutil.Process().memory_info().rss + 50_000_000)})
+    monkeypatch.setattr(machine, "CONTROL_GROUP", tmp_path)
+    with pytest.raises(ImageTooLarge, match=r"line 1: 'big\.png'"):
+        write(tmp_path / "m", out)
+
+
+def test_a_grey_image_that_pillow_would_refuse_is_stored_only_if_resized(tmp_path, out):
+    Image.new("L", (14_000, 13_000)).save(tmp_path / "big.jpg")
+    lay(tmp_path, {"a.jpg": GOOD, "m": "a.jpg\tx\nbig.jpg\tx\n"})
+    assert write(tmp_path / "m", out).reasons == {"too_many_pixels": 1}
+    assert write(tmp_path / "m", tmp_path / "small", resize=32).written == 2

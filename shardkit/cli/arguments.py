@@ -10,6 +10,8 @@ from shardkit import __version__, options
 from shardkit.errors import UsageError
 from shardkit.text import SECRET_NAME, safe_lines
 
+_WHITE_LEVEL = "the value that is white in images of more than 8 bits, as in 4095 (default: from all of them)"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
@@ -83,6 +85,7 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
     add("--channels", type=int, choices=(1, 3), help="store every image as grey or as RGB")
     add("--store", choices=options.STORES, help="default: original bytes")
+    add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add = parser.add_argument_group("the run").add_argument
     add("--max-bad", metavar="N", help="rejects tolerated, as rows (500) or a share (1%%)")
     add("--append", action="store_true", help="add the rows that are new, with the stored settings")
@@ -135,6 +138,7 @@ def _index(parser: argparse.ArgumentParser) -> None:
     for name in "image", "label", "path":
         add(f"--{name}-key", metavar="KEY", help=f"the feature or tar extension with the {name} (default: a usual one)")
     add("--labels", choices=("text", "class", "mask", "none"), help="default: as the key says")
+    add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add("--max-bad", metavar="N", help="bad samples tolerated, as a count (500) or a share (1%%)")
     add("--workers", type=int, metavar="N", help="processes (default: all usable cores)")
 

@@ -1,42 +1,59 @@
-"""Images in, checked and plain images out. Only this package knows the codecs."""
+"""Images in, checked and plain images out. Only this package knows the codecs.
+
+OpenCV and Pillow load on first need: plain crops that keep their bytes need neither.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images import jpeg, png, stacks
-from shardkit.images.common import FORMAT_NAMES, JPEG, OTHER, PNG, RAW, Checked, Mask, Shape, Stored, check_pixels
+from shardkit.images import depth, jpeg, jpeg_batches, png
+from shardkit.images.checking import check
+from shardkit.images.common import (
+    FORMAT_NAMES,
+    JPEG,
+    MAX_STORED_PIXELS,
+    OTHER,
+    PNG,
+    RAW,
+    Mask,
+    Shape,
+    Stored,
+    check_memory,
+    check_pixels,
+)
+from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
 
-
-def _check(data: bytes) -> Checked:
-    """Check what can be checked without the general decoder. The format comes from the bytes."""
-    if data[:3] == jpeg.START:
-        return jpeg.check(data)
-    if not data:
-        raise BadImage(Fault.EMPTY)
-    return png.check(data) if data.startswith(png.SIGNATURE) else None
+# Raised whenever the check comes to refuse or repair files that it kept before. A copy then checks them again.
+CHECK_VERSION = 2
 
 
-def shapes_of(files: list[bytes]) -> list[Checked]:
-    """Return the shapes of those files that can be checked in bulk, and None for the others."""
-    shapes: list[Checked] = [None] * len(files)
-    for positions, shape in stacks.cleared(files):
-        for position in positions:
-            shapes[position] = shape
-    return shapes
+def inspect(data: bytes) -> tuple[Shape, float]:
+    """Check an image in full. Return the shape that it has upright, and its `least_white`, or 0 if it is not deep."""
+    checked, shape = check(data)
+    # The loaders repair a file that fails to decode, but OpenCV would show an animation's first frame.
+    if shape and (shape[0] == JPEG or b"acTL" not in data):
+        return shape, 0
+    from shardkit.images import convert
+
+    values, _, indices = convert.read(checked)
+    height, width = values.shape[:2] if indices is None else indices.shape
+    return (OTHER, height, width, values.shape[2]), 0 if values.dtype == np.uint8 else depth.least_white(values)
 
 
-def inspect(data: bytes) -> Shape:
-    """Check an image in full, and return the shape that it has upright."""
-    if shape := _check(data):
-        return shape
-    from shardkit.images.convert import visible_pixels
-
-    height, width, channels = visible_pixels(data).shape
-    return OTHER, height, width, channels
+def least_white(data: bytes) -> float:
+    """As `inspect` finds it, with no work on the formats that are never deep. A bad image counts as not deep."""
+    if data.startswith(jpeg.START) or (data.startswith(png.SIGNATURE) and data[24:25] != b"\x10"):
+        return 0
+    try:
+        return inspect(data)[1]
+    except Exception as error:
+        fault_of(error)  # the run itself reports it
+        return 0
 
 
 @dataclass(frozen=True)
@@ -47,56 +64,96 @@ class Recipe:
     channels: int | None = None
     store: str = "original"
     mask_rule: MaskRule = field(default_factory=MaskRule)
+    white: WhiteLevel = field(default_factory=WhiteLevel)
 
-    def apply(self, files: list[bytes], shapes: list[Checked] | None = None) -> Iterator[Stored | Fault]:
+    def apply(self, files: list[bytes], shapes: list[Shape | None] | None = None) -> Iterator[Stored | Fault]:
         """Check image files in full, and yield each as a plain JPEG, a plain PNG or raw pixels.
 
         A plain file that already fits keeps its bytes. `shapes` are given for files that were checked before.
         """
-        shapes = shapes or shapes_of(files)
+        shapes = shapes or jpeg_batches.cleared(files)
         fitting = set(filter(self._fits, set(shapes)))
         return (
             (data, shape) if shape and shape in fitting else self._store(data, shape)
             for data, shape in zip(files, shapes, strict=True)
         )
 
-    def with_mask(self, data: bytes, shape: Checked, mask: bytes) -> tuple[bytes, Shape, Mask] | Fault:
+    def with_masks(
+        self, files: list[bytes], shapes: list[Shape | None] | None, mask_files: list[bytes]
+    ) -> Iterator[tuple[bytes, Shape, Mask] | Fault]:
+        """As `apply`, for images that each have a mask."""
         from shardkit.images import masks
 
-        try:
-            shape = shape or inspect(data)
-            image, stored = (data, shape) if self._fits(shape) else self._remake(data, shape)
-            return image, stored, masks.store(mask, self.mask_rule, shape[1:3], stored[1:3])
-        except BadImage as error:
-            return error.fault
+        for data, shape, mask in zip(files, shapes or jpeg_batches.cleared(files), mask_files, strict=True):
+            try:
+                (image, stored), upright_size = self._make(data, shape)
+                yield image, stored, masks.store(mask, self.mask_rule, upright_size, stored[1:3])
+            except Exception as error:
+                yield fault_of(error)
 
-    def _store(self, data: bytes, shape: Checked) -> Stored | Fault:
+    def _store(self, data: bytes, shape: Shape | None) -> Stored | Fault:
         try:
-            shape = shape or _check(data)
-            return (data, shape) if shape and self._fits(shape) else self._remake(data, shape)
-        except BadImage as error:
-            return error.fault
+            return self._make(data, shape)[0]
+        except Exception as error:
+            return fault_of(error)
 
-    def _fits(self, shape: Checked) -> bool:
+    def _fits(self, shape: Shape | None) -> bool:
         if shape is None:
             return False
         form, height, width, channels = shape
         sizes = None, (height, width), (height, None)
         is_kept = self.store == FORMAT_NAMES[form] or (self.store == "original" and form not in (RAW, OTHER))
-        return is_kept and self.channels in (None, channels) and self.size in sizes
+        return is_kept and self.channels in (None, channels) and self.size in sizes and _can_be_stored(height, width)
 
-    def _remake(self, data: bytes, shape: Checked) -> Stored:
-        # OpenCV and Pillow load on first need: plain crops that keep their bytes need neither.
+    def _make(self, data: bytes, shape: Shape | None) -> tuple[Stored, tuple[int, int]]:
+        """Return an image as it is stored, and its upright size before any resizing."""
+        if shape is None:
+            data, shape = check(data)
+        if shape and self._fits(shape):
+            return (data, shape), shape[1:3]
+        from shardkit.images import convert, pixels
+
+        if shape:
+            form, height, width, channels = shape
+            check_memory(height * width * channels)
+            image = pixels.decode(data, form, height, width, self.channels or channels)
+        else:
+            image = convert.visible_pixels(convert.read(data), self.white, self.channels)
+        if self.store != "original":
+            form = FORMAT_NAMES.index(self.store)
+        else:
+            form = JPEG if data.startswith(jpeg.START) and not (shape and shape[0] == RAW) else PNG
+        return pixels.encode(self._resized(image), form), (image.shape[0], image.shape[1])
+
+    def _resized(self, image: Array) -> Array:
         from shardkit.images import pixels
 
-        form, height, width, channels = shape or (OTHER, 0, 0, 0)
-        image = pixels.decode(data, form, height, width, self.channels or channels)
+        height, width, channels = image.shape
         if self.size:
-            height, width, channels = image.shape
-            sides = self.size[0], self.size[1] or int(pixels.scaled_width(height, width, self.size[0])), channels
-            check_pixels(*sides)
-            source, image = image, np.empty(sides, np.uint8)
-            pixels.resize_into(source, image)
-        if self.store == "original":
-            return pixels.encode(image, JPEG if form != RAW and data.startswith(jpeg.START) else PNG)
-        return pixels.encode(image, FORMAT_NAMES.index(self.store))
+            height, width = self.size[0], self.size[1] or int(pixels.scaled_width(height, width, self.size[0]))
+            check_pixels(height, width, channels)
+        if not _can_be_stored(height, width):
+            raise BadImage(Fault.TOO_MANY_PIXELS)
+        if (height, width) == image.shape[:2]:
+            return image
+        resized = np.empty((height, width, channels), np.uint8)
+        pixels.resize_into(image, resized)
+        return resized
+
+
+def _can_be_stored(height: int, width: int) -> bool:
+    return height * width <= MAX_STORED_PIXELS
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # OpenCV and libjpeg have errors of their own for it.
+    return isinstance(error, MemoryError) or "Insufficient memory" in str(error) or "std::bad_alloc" in str(error)
+
+
+def fault_of(error: Exception) -> Fault:
+    """Say why an image could not be stored. An error that is not the image's doing is raised again."""
+    if isinstance(error, BadImage):
+        return error.fault
+    if is_out_of_memory(error):
+        return Fault.OUT_OF_MEMORY
+    raise error

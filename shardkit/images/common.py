@@ -1,21 +1,26 @@
 """What the checks of all image formats share."""
 
-import warnings
 from typing import NamedTuple
 
+import numpy as np
+
+from shardkit import machine
+from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 
 # OTHER is for adopted shards: an image that `write` would have converted.
 JPEG, PNG, RAW, OTHER = range(4)
 FORMAT_NAMES = ("jpeg", "png", "raw", "other")
 MAX_PIXELS = 200_000_000
+MAX_STORED_PIXELS = 2**29 // 3  # the most that Pillow opens, and that TensorFlow decodes in colour
+_MAX_SIDE = 10**6  # libpng's limit
+_LARGE_BYTES = 100_000_000
 
 Shape = tuple[int, int, int, int]  # format, height, width, channels
 Stored = tuple[bytes, Shape]
-# What a check finds. The shape is None unless the image is plain: one that every decoder shows alike, as it is.
-Checked = Shape | None
-
-_ORIENTATION = 0x0112
+# What a check gives: the bytes that passed, which are the file's own unless it needed a lossless repair. With them
+# comes their shape if the image is plain: one that every decoder shows alike, as it is. Any other is converted.
+Checked = tuple[bytes, Shape | None]
 
 
 class Mask(NamedTuple):
@@ -24,26 +29,20 @@ class Mask(NamedTuple):
 
 
 def check_pixels(height: int, width: int, channels: int) -> None:
-    # TensorFlow decodes less than 2**29 bytes, and libpng a million pixels a side.
-    if height * width > MAX_PIXELS or height * width * min(channels, 3) >= 2**29 or max(height, width) > 10**6:
+    if height * width > (MAX_PIXELS if channels == 1 else MAX_STORED_PIXELS) or max(height, width) > _MAX_SIDE:
         raise BadImage(Fault.TOO_MANY_PIXELS)
     if not height or not width:
         raise BadImage(Fault.DAMAGED)
 
 
-def orientation(exif: bytes) -> int:
-    """Return the EXIF orientation, from 1 to 8. Viewers take an unreadable one as upright."""
-    from PIL import Image
-
-    tags = Image.Exif()
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            tags.load(exif)
-            value = tags.get(_ORIENTATION)
-        except Exception:  # Pillow has no one type for bad data
-            return 1
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+def check_memory(needed: int) -> None:
+    """Raise `MemoryError` while we still can: a container that runs out of memory kills the process without a word."""
+    if needed > _LARGE_BYTES and needed > machine.memory_at_hand():
+        raise MemoryError
 
 
-def is_upright(exif: bytes) -> bool:
-    return orientation(exif) == 1
+def distinct_values(values: Array) -> Array:
+    """Return the values that occur in a plane of 8-bit indices, in order."""
+    # Most rows of a mask or a page add nothing to the row above, so only the pixels that differ from it are counted.
+    changed = values[1:][values[1:] != values[:-1]]
+    return np.flatnonzero(np.bincount(np.concatenate([values[0], changed])))

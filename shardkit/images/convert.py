@@ -1,84 +1,140 @@
 """Turn any other image into the upright, opaque, 8-bit pixels that a person sees."""
 
-import io
 import warnings
+from typing import TYPE_CHECKING, NamedTuple
 
+import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images.common import MAX_PIXELS, check_pixels
+from shardkit.images import depth, pixels, png
+from shardkit.images.common import check_memory, distinct_values
+from shardkit.images.depth import WhiteLevel
 
-# Named, because Pillow would hand some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_GREY = ("1", "L", "LA", "La", "I", "F")
+if TYPE_CHECKING:
+    from PIL import Image
+
+_LIGHT_INK = 200
 
 
-def _is_grey(image: Image.Image) -> bool:
-    return image.mode.split(";")[0] in _GREY
+class Picture(NamedTuple):
+    """A decoded image, upright. With `indices`, the other two are its palette, as an image one pixel high."""
+
+    values: Array  # height x width x 1 or 3; of uint8 unless the image is deep
+    alpha: Array | None = None
+    indices: Array | None = None
 
 
-def load(data: bytes) -> Image.Image:
-    """Return the first frame upright, or raise `BadImage`."""
-    Image.init()
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+def palette_indices(contents: png.Contents) -> Array:
+    """Return the samples of a checked PNG that has one of up to 8 bits for each pixel, and is not interlaced."""
+    rows = png.rows_of(contents)
+    packed = rows[:, 1:]
+    if rows[:, 0].any():  # the filters work on whole bytes, so they are those of an 8-bit grey image
+        as_grey = contents._replace(width=packed.shape[1], bits=8, colour=png.GREY, extras=[])
+        packed = pixels.with_opencv(png.build(as_grey))
+    if contents.bits == 8:
+        return packed
+    shifts = range(8 - contents.bits, -1, -contents.bits)
+    planes = [packed >> shift & (1 << contents.bits) - 1 for shift in shifts]
+    return cv2.merge(planes).reshape(contents.height, -1)[:, : contents.width]
+
+
+def _from_png(data: bytes) -> Picture | None:
+    """Decode the common kinds of PNG, several times as fast as by way of Pillow. Return None for the rest."""
+    contents = png.parse(data)
+    if contents.bits > 8 or contents.interlaced or contents.body(b"eXIf"):
+        return None
+    count, transparency = contents.height * contents.width, contents.body(b"tRNS")
+    if contents.colour == png.PALETTE:
+        check_memory(4 * count)
+        colours = np.frombuffer((contents.body(b"PLTE") or b"").ljust(3 * 256, b"\0"), np.uint8).reshape(1, 256, 3)
+        alpha = np.frombuffer(transparency[:256].ljust(256, b"\xff"), np.uint8)[None] if transparency else None
+        return Picture(colours, alpha, palette_indices(contents))
+    if transparency:
+        return None
+    if contents.colour in (png.GREY, png.RGB):
+        check_memory(2 * count)
+        return Picture(pixels.decode_png(data))
+    check_memory(8 * count)
+    bgra = pixels.with_opencv(data)
+    values = cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGB) if contents.colour == png.RGBA else bgra[:, :, :1].copy()
+    return Picture(values, cv2.extractChannel(bgra, 3))
+
+
+def deep_colours(data: bytes, shown: Array, largest: int) -> Array:
+    """Return the samples of a deep colour image, of which Pillow has shown the top 8 bits."""
+    try:
+        values = pixels.with_opencv(data, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
+    except BadImage:
+        values = shown
+    is_same = values.dtype == np.uint16 and values.shape == shown.shape
+    if is_same and cv2.absdiff(depth.to_8_bits(values, largest), shown).max() <= 1:
+        return values
+    coarse: Array = shown.astype(np.uint16) * (largest // 255)  # a layout that OpenCV does not know
+    return coarse
+
+
+def _from_pillow(data: bytes, image: "Image.Image") -> Picture:
+    from shardkit.images import pillow
+
+    largest = pillow.largest_value(data, image)
+    # A PNM's maximum or a JPEG 2000's precision says what white is, unless it is the container's own.
+    says_white = image.format in ("PPM", "JPEG2000") and largest < depth.FULL_RANGE and image.mode != "F"
+    if image.mode[0] in "IF":
+        values, alpha = np.nan_to_num(np.asarray(image)), None
+        if "transparency" in image.info:
+            alpha = np.where(values == image.info["transparency"], 0, 255).astype(np.uint8)
+        return Picture((depth.to_8_bits(values, depth.FULL_RANGE) if says_white else values)[:, :, None], alpha)
+    alpha, mode = None, "L" if pillow.is_grey(image) else "RGB"
+    is_deep = largest > 255 and not says_white and image.mode in ("RGB", "RGBA")
+    if image.has_transparency_data:
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        alpha = np.asarray(image.getchannel("A"))
+    values = np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
+    return Picture(deep_colours(data, values, largest) if is_deep else values, alpha)
+
+
+def read(data: bytes) -> Picture:
+    """Decode the first frame of a file that has been through its format's check, or raise `BadImage`."""
+    if data.startswith(png.SIGNATURE) and (picture := _from_png(data)):
+        return picture
+    from shardkit.images import pillow
+
+    image = pillow.load(data)
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-            check_pixels(image.height, image.width, 1 if _is_grey(image) else 3)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-        return image
-    except (BadImage, MemoryError):
-        raise
-    except UnidentifiedImageError:
+            return _from_pillow(data, image)
+    except ValueError:  # a colour space that Pillow cannot convert
         raise BadImage(Fault.NOT_AN_IMAGE) from None
-    except Image.DecompressionBombError:
-        raise BadImage(Fault.TOO_MANY_PIXELS) from None
-    except Exception as error:  # Pillow has no one type for bad data
-        raise BadImage(Fault.TRUNCATED if "truncated" in str(error).lower() else Fault.DAMAGED) from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
 
 
-def _narrow(image: Image.Image) -> Image.Image:
-    """Bring deep grey to 8 bits. Pillow's own conversion would clip it to white."""
-    values = np.asarray(image)
-    values = np.nan_to_num(values)
-    top = float(values.max())
-    if image.mode == "F" and top <= 2:
-        levels = np.rint(values * 255)
-    elif top < 256:  # 8-bit levels in a deeper file, which the high byte would turn black
-        levels = values
-    else:
-        levels = values >> 8 if image.mode != "F" and top < 65536 else values * (255 / top)
-    narrow = Image.fromarray(np.clip(levels, 0, 255).astype(np.uint8))
-    if "transparency" in image.info:
-        narrow.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return narrow
+def _has_light_ink(values: Array, alpha: Array) -> bool:
+    ink = pixels.with_channels(values, 1)[:, :, 0][alpha >= 128]
+    return 0 < ink.size < alpha.size and bool(ink.min() >= _LIGHT_INK)
 
 
-def _flatten(image: Image.Image, mode: str) -> Image.Image:
+def _flattened(values: Array, alpha: Array, indices: Array | None) -> Array:
     """Lay a transparent image on white; or on black if all of its ink is light and would vanish."""
-    image = image.convert("RGBA")
-    alpha = image.getchannel("A")
-    ink = np.asarray(image.convert("L"))[np.asarray(alpha) >= 128]
-    is_light = 0 < ink.size < image.width * image.height and ink.min() >= 200
-    ground = Image.new(mode, image.size, "black" if is_light else "white")
-    ground.paste(image.convert(mode), mask=alpha)
-    return ground
+    shown = slice(None) if indices is None else distinct_values(indices)
+    opacity = pixels.with_channels(alpha[:, :, None], values.shape[2])
+    if _has_light_ink(np.ascontiguousarray(values[:, shown]), alpha[:, shown]):
+        return cv2.multiply(values, opacity, scale=1 / 255).reshape(values.shape)
+    return np.invert(cv2.multiply(np.invert(values), opacity, scale=1 / 255)).reshape(values.shape)
 
 
-def visible_pixels(data: bytes) -> Array:
-    """Return the first frame as height x width x (1 or 3), or raise `BadImage`."""
-    with warnings.catch_warnings(action="ignore"):
-        image = load(data)
-        mode = "L" if _is_grey(image) else "RGB"
-        if image.mode[0] in "IF":
-            image = _narrow(image)
-        try:
-            image = _flatten(image, mode) if image.has_transparency_data else image.convert(mode)
-        except ValueError:
-            raise BadImage(Fault.NOT_AN_IMAGE) from None
-    return np.array(image).reshape(image.height, image.width, -1)
+def _painted(indices: Array, palette: Array) -> Array:
+    if (palette == palette[:, :, :1]).all():  # as of a scan or a rendered page, and three times as fast
+        return pixels.with_channels(cv2.LUT(indices, palette[:, :, 0].copy())[:, :, None], palette.shape[2])
+    return cv2.LUT(cv2.cvtColor(indices, cv2.COLOR_GRAY2RGB), palette)
+
+
+def visible_pixels(picture: Picture, white: WhiteLevel, channels: int | None = None) -> Array:
+    """Return height x width x channels, which by default are the picture's own."""
+    values, alpha, indices = picture
+    if values.dtype != np.uint8:
+        values = white.apply(values)
+    if alpha is not None and alpha.min() < 255:
+        values = _flattened(values, alpha, indices)
+    values = pixels.with_channels(values, channels or values.shape[2])
+    return values if indices is None else _painted(indices, values)

@@ -1,100 +1,204 @@
-"""Check a JPEG: all of its entropy data is decoded, and any sign of damage counts."""
+"""Check a JPEG: all of its coded data is decoded, and the decoder must find nothing to say about it.
 
+A file with a harmless oddity is repaired without loss, and the repaired bytes are checked in its place.
+"""
+
+import io
 import re
 import struct
+import warnings
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import simplejpeg
 
 from shardkit.errors import BadImage, Fault
-from shardkit.images.common import JPEG, Checked, check_pixels, is_upright
+from shardkit.images import exif
+from shardkit.images.common import JPEG, Checked, check_memory, check_pixels
 
-START, SCAN, END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
-_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")
+START, END = b"\xff\xd8\xff", b"\xff\xd9"
+BASELINE, EXTENDED, PROGRESSIVE = 0xC0, 0xC1, 0xC2  # the kinds of frame that every reader decodes
+SCAN, APP0, COMMENT = 0xDA, 0xE0, 0xFE
+JFIF_LENGTH = 16
+MAX_SCANS = 500  # each costs a pass over the whole image; encoders write about ten
+# At the smallest scale all coded data is still read; only the inverse DCT is spared.
+CHECK_OPTIONS = "GRAY", True, True, 1, 1  # colour space, fast DCT, fast upsampling, least height and width
+
+_EXIF, _ADOBE, _APP15 = 0xE1, 0xEE, 0xEF
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_PROGRESSIVE_FRAMES = (PROGRESSIVE, 0xCA)
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
+_CUT = re.compile("premature end|marker 0xd9 instead of RST", re.I)
+_ALL_COEFFICIENTS = 2**64 - 1
+_CACHED_BYTES = 70_000
 
 
-class Header(NamedTuple):
-    shape: Checked
-    progressive: bool
-    tables: bytes  # the segments that decoding needs
-    frame: int  # where the frame's marker is in `tables`
+def _segment(marker: int, body: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+
+_JFIF = _segment(APP0, b"JFIF\0\1\1\0\0\1\0\1\0\0")
+_ONE_PIXEL = _segment(BASELINE, b"\x08\0\1\0\1\1\1\x11\0") + _segment(SCAN, b"\1\1\0\0\x3f\0")
+
+
+class _Header(NamedTuple):
+    frame: bytes
+    tables: list[bytes]  # the segments that decoding needs, the frame among them
+    metadata: list[bytes]
     scan: int  # where the first scan's marker is
+    has_stray_bytes: bool
 
 
-def walk(data: bytes) -> Header | None:
-    """Read the segments before the first scan. Return None if the data ends first."""
-    at, frame, upright, tables = 2, None, True, [data[:2]]
-    while found := _MARKER.search(data, at):
-        marker, start = found[1][0], found.start()
-        if marker == SCAN[1]:
-            if frame is None:
+def _segments(data: bytes, at: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the place and the bytes of each segment up to the end marker. Coded data and stray bytes are skipped."""
+    while (found := _MARKER.search(data, at)) and found[0] != END:
+        start = found.start()
+        at = start + 2 + max(2, int.from_bytes(data[start + 2 : start + 4]))
+        if at > len(data):
+            return
+        yield start, data[start:at]
+
+
+def _header(data: bytes) -> _Header:
+    frame, tables, metadata, known_bytes = b"", list[bytes](), list[bytes](), 2
+    for start, segment in _segments(data, 2):
+        marker = segment[1]
+        if marker == SCAN:
+            if len(frame) < 10:
                 raise BadImage(Fault.DAMAGED)
-            place, kind, bits, height, width, channels = frame
-            check_pixels(height, width, channels)
-            plain = upright and kind in _HUFFMAN_FRAMES and bits == 8 and channels in (1, 3)
-            return Header(
-                (JPEG, height, width, channels) if plain else None, kind == 0xC2, b"".join(tables), place, start
-            )
-        at = start + 2 + max(2, int.from_bytes(data[start + 2 : start + 4], "big"))
-        segment = data[start:at]
-        if marker in _FRAMES and len(segment) >= 10:
-            frame = (sum(map(len, tables)), marker, *struct.unpack_from(">BHHB", segment, 4))
-        if marker == 0xE1 and segment.startswith(b"Exif\0\0", 4):
-            upright = upright and is_upright(segment[4:])
-        if marker < 0xE0 or marker == 0xEE:  # EE is Adobe's colour transform
+            return _Header(frame, tables, metadata, start, has_stray_bytes=known_bytes != start)
+        known_bytes += len(segment)
+        if marker in _FRAMES:
+            frame = segment
+        if marker < APP0:
             tables.append(segment)
-    return None
+        elif marker <= _APP15:
+            metadata.append(segment)
+    raise BadImage(Fault.TRUNCATED)
 
 
-# Crops from one source share their whole header, width by width.
-_walk_short = lru_cache(maxsize=4096)(walk)
+def _check_scans(data: bytes, header: _Header) -> None:
+    """Make sure that the scans give every coefficient in full. The decoder does not miss a scan that was cut off."""
+    is_progressive, components = header.frame[1] in _PROGRESSIVE_FRAMES, header.frame[10::3]
+    if not is_progressive and data[header.scan + 4 : header.scan + 5] == bytes([len(components)]):
+        return
+    finished = dict.fromkeys(components, 0)  # a bit for each coefficient
+    scans = (segment for _, segment in _segments(data, header.scan) if segment[1] == SCAN)
+    for count, scan in enumerate(scans, 1):
+        if count > MAX_SCANS:
+            raise BadImage(Fault.DAMAGED)
+        first, last, approximation = scan[-3:] if is_progressive else (0, 63, 0)
+        if approximation & 15 == 0:  # no lower bits are left for a later scan
+            for component in scan[5:-3:2]:
+                finished[component] = finished.get(component, 0) | ((2 << last) - 1) >> first << first
+    if any(bits & _ALL_COEFFICIENTS != _ALL_COEFFICIENTS for bits in finished.values()):
+        raise BadImage(Fault.TRUNCATED)
 
 
-def complaint(data: bytes) -> str:
+def _pillow_opens(metadata: bytes) -> bool:
+    """Pillow parses JFIF, EXIF, ICC, Adobe and Photoshop segments as it opens a file, and fails on some."""
+    from PIL.JpegImagePlugin import jpeg_factory
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            jpeg_factory(io.BytesIO(START[:2] + metadata + _ONE_PIXEL))
+        except Exception:  # Pillow has no one type for bad data
+            return False
+    return True
+
+
+@lru_cache(maxsize=64)  # images from one program often share all of their metadata
+def _read_metadata(segments: tuple[bytes, ...]) -> tuple[int, bool]:
+    """Return the orientation, and whether all readers take these segments in the same way."""
+    found = [exif.orientation(one[4:]) for one in segments if one[1] == _EXIF and one.startswith(exif.PREFIX, 4)]
+    orientation = next(filter(None, found), exif.UPRIGHT)
+    return orientation, set(found) <= {orientation} and _pillow_opens(b"".join(segments))
+
+
+def _metadata(header: _Header) -> tuple[int, bool]:
+    if all(segment[1] == APP0 and len(segment) == 2 + JFIF_LENGTH for segment in header.metadata):
+        return exif.UPRIGHT, True
+    read = _read_metadata if header.scan < _CACHED_BYTES else _read_metadata.__wrapped__
+    return read(tuple(header.metadata))
+
+
+def _complaint(data: bytes) -> str:
+    """Return the decoder's first complaint, if it has one."""
     try:
-        # At the smallest scale all coded data is still read; only the inverse DCT is spared.
-        simplejpeg.decode_jpeg(data, "GRAY", True, True, 1, 1)
+        simplejpeg.decode_jpeg(data, *CHECK_OPTIONS)
     except ValueError as error:
+        if "Insufficient memory" in str(error):
+            raise MemoryError from None
         return str(error)
     return ""
 
 
-def tidied(data: bytes, header: Header) -> bytes:
-    """Return a JPEG without the oddities in its header, which harm nothing."""
-    scan = bytearray(data[header.scan :])
-    size = 2 + int.from_bytes(scan[2:4], "big")
-    if not header.progressive and size <= len(scan):
-        scan[size - 3 : size] = b"\x00\x3f\x00"  # some cameras leave these fixed fields empty
-    return header.tables + scan
+def _with_clean_header(data: bytes, header: _Header, orientation: int) -> bytes:
+    """Keep of the header only what decides the picture. JFIF and Adobe segments say how the colours are coded."""
+    pieces = [START[:2]]
+    if any(one[1] == APP0 and one.startswith(b"JFIF\0", 4) and len(one) >= 18 for one in header.metadata):
+        pieces.append(_JFIF)
+    adobe = [one for one in header.metadata if one[1] == _ADOBE and one.startswith(b"Adobe", 4) and len(one) >= 16]
+    pieces += adobe[-1:]
+    if orientation != exif.UPRIGHT:
+        pieces.append(_segment(_EXIF, exif.PREFIX + exif.holding(orientation)))
+    scans = bytearray(data[header.scan :])
+    if header.frame[1] in (BASELINE, EXTENDED):
+        end = 2 + int.from_bytes(scans[2:4])
+        scans[end - 3 : end] = b"\x00\x3f\x00"  # some cameras leave these fixed fields empty
+    return b"".join(chain(pieces, header.tables, [scans]))
 
 
-def _recheck(data: bytes, header: Header) -> str:
-    """Decode again without harmless oddities, since the decoder reports only its first complaint."""
-    tidy = tidied(data, header)
-    said = complaint(tidy)
-    if not (stray := _STRAY_BYTES.search(said)):
-        return said
-    if int(stray[1]) <= 2:
-        return ""
-    # Padding can go without the picture missing it. A zeroed end of the scan cannot.
-    body = tidy[: tidy.find(END, len(header.tables))]
-    end = len(body.rstrip(b"\x00\xff"))
-    return said if all(complaint(body[: end + kept] + END) for kept in range(5)) else ""
+def _end_marker(data: bytes) -> int:
+    """Return where the end marker is, or -1. Those of a thumbnail or of a second picture do not count."""
+    *_, (start, segment) = _segments(data, 2)
+    return data.find(END, start + len(segment))
+
+
+def _without_padding(data: bytes, stray_bytes: int) -> bytes:
+    """Take off what follows the coded data. Padding can go without the picture missing it; a zeroed end cannot."""
+    body = data[: _end_marker(data)]
+    coded = len(body.rstrip(b"\xff")) - stray_bytes if stray_bytes <= 2 else len(body.rstrip(b"\x00\xff"))
+    for kept in range(5):  # the coded data may itself end in such bytes
+        if not _complaint(shorter := body[: coded + kept] + END):
+            return shorter
+    raise BadImage(Fault.DAMAGED)
+
+
+def _check_with_pillow(data: bytes) -> None:
+    """For a rare subsampling that our decoder refuses. Pillow hides a cut, but then reads on into what follows it."""
+    from shardkit.images.pillow import load
+
+    end = _end_marker(data)
+    if load(data).tobytes() != load(data[:end] + b"\x55" * 64 + END).tobytes():
+        raise BadImage(Fault.TRUNCATED)
 
 
 def check(data: bytes) -> Checked:
     """Raise `BadImage` unless a JPEG is sound."""
-    header = _walk_short(data[: data.find(SCAN, 0, 2048) + 2]) or walk(data)
-    if header is None:
+    header = _header(data)
+    kind, (bits, height, width, channels) = header.frame[1], struct.unpack_from(">BHHB", header.frame, 4)
+    check_pixels(height, width, channels)
+    _check_scans(data, header)
+    if kind == PROGRESSIVE:
+        check_memory(2 * height * width)  # the decoder holds every coefficient
+    orientation, is_metadata_safe = _metadata(header)
+    is_usual = kind in (BASELINE, EXTENDED, PROGRESSIVE) and bits == 8 and channels in (1, 3)
+    shape = (JPEG, height, width, channels) if is_usual and orientation == exif.UPRIGHT else None
+    if shape and is_metadata_safe and not header.has_stray_bytes and not _complaint(data):
+        return data, shape
+    data = _with_clean_header(data, header, orientation)
+    complaint = _complaint(data)
+    if not complaint:
+        return data, shape
+    if _CUT.search(complaint) or _end_marker(data) < 0:
         raise BadImage(Fault.TRUNCATED)
-    if complaint(data) and (said := _recheck(data, header).lower()):
-        if "premature end" in said or data.find(END, header.scan) < 0:
-            raise BadImage(Fault.TRUNCATED)
-        if "unsupported" in said or "subsampling" in said:
-            return None  # left to the general decoder
+    if stray := _STRAY_BYTES.search(complaint):
+        return _without_padding(data, int(stray[1])), shape
+    if "unsupported" not in complaint.lower() and "subsampling" not in complaint:
         raise BadImage(Fault.DAMAGED)
-    return header.shape
+    _check_with_pillow(data)
+    return data, None

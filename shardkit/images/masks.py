@@ -1,5 +1,6 @@
 """Segmentation masks. They are stored as 8-bit grey PNGs of class indices, which every decoder reads alike."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import cv2
@@ -7,12 +8,14 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images import convert, jpeg, pixels, png
-from shardkit.images.common import PNG, Mask
+from shardkit.images import convert, pixels, png
+from shardkit.images.checking import check
+from shardkit.images.common import PNG, Mask, distinct_values
 from shardkit.images.mask_rule import MaskRule
 
 _NEAR = 64  # how far lossy coding may have moved a level that a map with `*` names
-_GREYS = np.arange(256).repeat(3).reshape(-1, 3)
+_LEVELS = np.arange(256)
+_GREYS = _LEVELS.repeat(3).reshape(-1, 3)
 
 
 class _Picture(NamedTuple):
@@ -24,31 +27,51 @@ class _Picture(NamedTuple):
     is_lossy: bool = False
 
 
+def _of_numbers(plane: Array) -> _Picture:
+    """Return a mask whose samples are deeper than 8 bits."""
+    values, places = np.unique(plane, return_inverse=True)
+    values = values.astype(np.float64)
+    is_class = (values >= 0) & (values == np.floor(values)) & (values < 2**31)
+    numbers = np.where(is_class, values, -1).astype(np.int64)
+    return _Picture(places.reshape(plane.shape), np.nan_to_num(values).repeat(3).reshape(-1, 3), numbers)
+
+
+def _unstretched(values: Array, largest: int, stretched_to: int = 255) -> Array:
+    """Return a file's own values, where Pillow has stretched their range."""
+    own: Array = (2 * values.astype(np.int64) * largest + stretched_to) // (2 * stretched_to)
+    return own
+
+
 def _decoded(data: bytes) -> _Picture:
-    image = convert.load(data)
+    from shardkit.images import pillow
+
+    image = pillow.load(data)
+    largest = pillow.largest_value(data, image)
     is_lossy = image.format in ("JPEG", "MPO", "AVIF") or (image.format == "WEBP" and b"VP8L" not in data[:4096])
     is_lossy |= "jpeg" in str(image.info.get("compression"))
-    levels = np.arange(256)
     if image.mode == "P":
         palette = np.array([*(image.getpalette() or []), *[0] * 768][:768])
-        return _Picture(np.asarray(image), palette.reshape(-1, 3), levels)
+        return _Picture(np.asarray(image), palette.reshape(-1, 3), _LEVELS)
     if image.mode in ("1", "L"):
-        # Pillow stretches 1, 2 and 4 bits to the range of 8.
-        bits = 1 if image.mode == "1" else data[24] if image.format == "PNG" else 8
-        return _Picture(np.asarray(image.convert("L")), _GREYS, levels // (255 // (2**bits - 1)), is_lossy)
+        return _Picture(np.asarray(image.convert("L")), _GREYS, _unstretched(_LEVELS, min(largest, 255)), is_lossy)
     if image.mode[0] in "IF":
-        values, places = np.unique(np.asarray(image), return_inverse=True)
-        values = values.astype(np.float64)
-        numbers = np.where((values >= 0) & (values == np.floor(values)) & (values < 2**31), values, -1).astype(np.int64)
-        return _Picture(places.reshape(image.size[::-1]), np.nan_to_num(values).repeat(3).reshape(-1, 3), numbers)
-    rgba = np.asarray(image.convert("RGBA"))
+        is_stretched = image.format == "PPM" and image.mode == "I"
+        return _of_numbers(_unstretched(np.asarray(image), largest, 65535) if is_stretched else np.asarray(image))
+    rgba = np.array(image.convert("RGBA"))
+    if largest > 255 and image.mode in ("RGB", "RGBA"):
+        values = convert.deep_colours(data, rgba[:, :, :3].copy(), largest)
+        if values.max() <= 255:
+            rgba[:, :, :3] = values
+        elif (values == values[:, :, :1]).all() and rgba[:, :, 3].min() == 255:
+            return _of_numbers(values[:, :, 0])
     codes, places = np.unique(rgba.view("<u4"), return_inverse=True)
     shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
     colours, alpha = shades[:, :3], shades[:, 3:]
     if (alpha < 255).any():  # painted on a transparent ground
         colours = colours * alpha // 255 if colours[alpha[:, 0] > 0].any() else alpha.repeat(3, 1)
     is_grey = (colours == colours[:, :1]).all(axis=1) & (alpha[:, 0] == 255).all()
-    return _Picture(places.reshape(rgba.shape[:2]), colours, np.where(is_grey, colours[:, 0], -1), is_lossy)
+    numbers = np.where(is_grey, _unstretched(colours[:, 0], min(largest, 255)), -1)
+    return _Picture(places.reshape(rgba.shape[:2]), colours, numbers, is_lossy)
 
 
 def _mapped(picture: _Picture, rule: MaskRule) -> Array:
@@ -83,12 +106,8 @@ def _classes(picture: _Picture, rule: MaskRule, used: Array) -> Array:
     return picture.numbers
 
 
-def _used(places: Array, count: int) -> Array:
-    if places.dtype != np.uint8:
-        return np.arange(count)
-    # Most rows of a mask add nothing to the row above, so only the pixels that differ from it are counted.
-    changed = places[1:][places[1:] != places[:-1]]
-    return np.flatnonzero(np.bincount(np.concatenate([places[0], changed])))
+def _used(picture: _Picture) -> Array:
+    return distinct_values(picture.places) if picture.places.dtype == np.uint8 else np.arange(len(picture.numbers))
 
 
 def resized(mask: Array, height: int, width: int) -> Array:
@@ -103,26 +122,29 @@ def resized(mask: Array, height: int, width: int) -> Array:
     return picked
 
 
-def _indices(data: bytes, lines: bytes) -> Array:
-    indices = png.unfiltered(lines, int.from_bytes(data[20:24], "big"))
-    return pixels.decode(data, PNG, 0, 0, 1)[:, :, 0] if indices is None else indices
+def _as_grey(data: bytes) -> bytes:
+    """Return an 8-bit palette PNG as a grey one of its indices, which are coded alike. Any other stays as it is."""
+    contents = png.parse(data)
+    if (contents.bits, contents.colour) != (8, png.PALETTE) or contents.body(b"eXIf"):
+        return data
+    return png.build(contents._replace(colour=png.GREY, extras=[]))
+
+
+def _indices(data: bytes) -> Array:
+    """Return the values of a plain grey PNG."""
+    contents = png.parse(data)
+    return pixels.with_opencv(data) if contents.interlaced else convert.palette_indices(contents)
 
 
 def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     """Return a mask's classes, the distinct ones, and a plain PNG of them if the file already is one."""
-    plain = indices = None
     try:
-        if data.startswith(jpeg.START):
-            jpeg.check(data)
-        elif data.startswith(png.SIGNATURE):
-            plain = png.without_palette(data) if rule == MaskRule() else data
-            shape, lines = png.inflated(plain)
-            indices = _indices(plain, lines) if shape and shape[3] == 1 else None
-        plain = None if indices is None else plain
-        picture = _decoded(data) if indices is None else _Picture(indices, _GREYS, _GREYS[:, 0])
+        data, shape = check(_as_grey(data) if data.startswith(png.SIGNATURE) and rule == MaskRule() else data)
+        plain = data if shape and (shape[0], shape[3]) == (PNG, 1) else None
+        picture = _Picture(_indices(plain), _GREYS, _LEVELS) if plain else _decoded(data)
     except BadImage:
         raise BadImage(Fault.MASK_UNREADABLE) from None
-    used = _used(picture.places, len(picture.numbers))
+    used = _used(picture)
     classes = _classes(picture, rule, used)
     if classes[used].min() < 0 or classes[used].max() > 255:
         raise BadImage(Fault.MASK_VALUE)
@@ -143,7 +165,7 @@ def store(data: bytes, rule: MaskRule, source: tuple[int, int], target: tuple[in
         raise BadImage(Fault.MASK_SIZE)
     if source != target:
         mask, file = resized(mask, *target), None
-        values = _used(mask, 256)
+        values = distinct_values(mask)
     present = np.zeros(256, bool)
     present[values] = True
     return Mask(file or pixels.encode(mask[:, :, None], PNG)[0], np.packbits(present).tobytes())
@@ -151,7 +173,9 @@ def store(data: bytes, rule: MaskRule, source: tuple[int, int], target: tuple[in
 
 def decode(data: bytes) -> Array:
     """Return a stored mask as height x width."""
-    # Shards that others wrote may hold any mask, even a rotated one.
-    if data[24:26] != b"\x08\x00" or not data.startswith(png.SIGNATURE) or b"eXIf" in data or b"tRNS" in data:
-        return _read(data, MaskRule())[0].copy()
-    return _indices(data, b"" if data[png.INTERLACED] else png.lines(data)).copy()
+    if data.startswith(png.SIGNATURE):
+        contents = png.parse(data)
+        if (contents.bits, contents.colour, contents.interlaced, contents.extras) == (8, png.GREY, 0, []):
+            with suppress(BadImage):
+                return convert.palette_indices(contents).copy()
+    return _read(data, MaskRule())[0].copy()  # shards that others wrote may hold any mask, even a rotated one

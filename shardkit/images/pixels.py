@@ -6,8 +6,10 @@ import simplejpeg
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images import jpeg
-from shardkit.images.common import JPEG, OTHER, PNG, RAW, Stored
+from shardkit.images import depth, png
+from shardkit.images.checking import check
+from shardkit.images.common import JPEG, PNG, RAW, Stored
+from shardkit.images.depth import WhiteLevel
 
 _JPEG_MAX_SIDE = 65500
 
@@ -20,33 +22,46 @@ def with_channels(pixels: Array, channels: int) -> Array:
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[:, :, None]
 
 
-def decode(data: bytes, form: int, height: int, width: int, channels: int) -> Array:
-    """Return a checked image as height x width x channels, grey or RGB. Raw pixels come read-only.
-
-    An image of the format OTHER may be unchecked, and with 0 channels it keeps its own.
-    """
-    if form == JPEG:
-        space = "GRAY" if channels == 1 else "RGB"
-        try:
-            pixels: Array = simplejpeg.decode_jpeg(data, space, strict=False)
-        except ValueError:  # it is strict about the header all the same
-            if (header := jpeg.walk(data)) is None:
-                raise BadImage(Fault.DAMAGED) from None
-            pixels = simplejpeg.decode_jpeg(jpeg.tidied(data, header), space, strict=False)
-        return pixels
-    if form == RAW:
-        return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)
-    if form == OTHER:
-        from shardkit.images.convert import visible_pixels
-
-        visible = visible_pixels(data)
-        return with_channels(visible, channels or visible.shape[2])
-    decoded = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+def with_opencv(data: bytes, flags: int = cv2.IMREAD_UNCHANGED) -> Array:
+    decoded = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if decoded is None:
         raise BadImage(Fault.DAMAGED)
-    return with_channels(
-        decoded[:, :, None] if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB), channels
-    )
+    return decoded
+
+
+def decode_png(data: bytes) -> Array:
+    """Return an opaque PNG of up to 8 bits with its own channels."""
+    decoded = with_opencv(data)
+    return decoded[:, :, None] if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+
+
+def _decode_other(data: bytes, channels: int, white_level: float | None) -> Array:
+    from shardkit.images import convert
+
+    picture = convert.read(check(data)[0])
+    if white_level is None and picture.values.dtype != np.uint8:  # its index names none, so it has its own scale
+        least = depth.least_white(picture.values)
+        white_level = max(1, float(picture.values.max())) if least == depth.NO_LEVEL else least
+    return convert.visible_pixels(picture, WhiteLevel(white_level, is_given=True), channels)
+
+
+def decode(data: bytes, form: int, height: int, width: int, channels: int, white_level: float | None = None) -> Array:
+    """Return a stored image as height x width x channels, grey or RGB. Raw pixels come read-only."""
+    try:
+        if form == JPEG:
+            pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=False)
+            return pixels
+        if form == PNG:
+            return with_channels(decode_png(data), channels)
+    except (ValueError, cv2.error):
+        # Adopted shards, and those that an earlier check let through, hold files as they were before any repair.
+        repaired, _ = check(data)
+        if repaired == data:
+            raise
+        return decode(repaired, form, height, width, channels)
+    if form == RAW:
+        return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)
+    return _decode_other(data, channels, white_level)
 
 
 def scaled_width(height: Array | int, width: Array | int, target_height: int) -> Array:
@@ -69,25 +84,6 @@ def resize_into(pixels: Array, target: Array) -> None:
     cv2.resize(pixels, (columns, rows), target)
 
 
-def resize_each_into(crops: Array, batch: Array, positions: list[int]) -> None:
-    """Do as `resize_into` does for grey crops of one size, each into its place in a batch."""
-    _, height, width = crops.shape
-    _, rows, columns = batch.shape
-    if (height, width) == (rows, columns):
-        batch[positions] = crops
-        return
-    together = len(crops) // 4 * 4 if height == rows and len(crops) >= 8 else 0
-    if together:
-        # No row mixes with another, so the crops can be one tall image; and OpenCV is fastest on four channels.
-        resized = np.empty((together // 4 * rows, columns, 4), np.uint8)
-        resize_into(cv2.merge(list(np.ascontiguousarray(crops[:together]).reshape(4, -1, width))), resized)
-        planes = np.empty((4, *resized.shape[:2]), np.uint8)
-        split_into(resized, planes)
-        batch[positions[:together]] = planes.reshape(together, rows, columns)
-    for crop, position in zip(crops[together:], positions[together:], strict=True):
-        resize_into(crop, batch[position])
-
-
 def split_into(pixels: Array, planes: Array) -> None:
     """Copy height x width x channels into channels x height x width."""
     cv2.split(pixels, list(planes))
@@ -101,5 +97,4 @@ def encode(pixels: Array, form: int) -> Stored:
         space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444")
         data = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 95, space, sampling, False)
         return data, (JPEG, height, width, channels)
-    _, packed = cv2.imencode(".png", pixels if channels == 1 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
-    return packed.tobytes(), (PNG, height, width, channels)
+    return png.encode(pixels), (PNG, height, width, channels)

@@ -1,117 +1,228 @@
-"""Check a PNG: every chunk's CRC, and all of its compressed data."""
+"""Check a PNG: every chunk's CRC, and all of its compressed data.
 
+A file that some reader would refuse, or show otherwise than the rest do, is rebuilt without loss
+from the chunks that decide its picture.
+"""
+
+import re
 import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from isal import isal_zlib as zlib  # twice as fast
+from zlib_ng import zlib_ng as zlib  # faster than zlib, and unlike ISA-L and libdeflate it refuses the same streams
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images.common import PNG, Checked, check_pixels, is_upright
+from shardkit.images import exif
+from shardkit.images.common import PNG, Checked, check_pixels
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_CHUNK = struct.Struct(">I4s")
-_FILTERS = bytes(range(5))
-INTERLACED = 28  # the byte that says so
-_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+GREY, RGB, PALETTE, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6  # the colour types
+
+_CHUNK, _CRC, _HEADER = struct.Struct(">I4s"), struct.Struct(">I"), struct.Struct(">IIBBHB")
+_FIRST_CHUNK = SIGNATURE + _CHUNK.pack(_HEADER.size, b"IHDR")
+_FILTERS, _SUB_FILTER = bytes(range(5)), 1
+_SAMPLES = {GREY: 1, RGB: 3, PALETTE: 1, GREY_ALPHA: 2, RGBA: 4}
+_BITS = {GREY: (1, 2, 4, 8, 16), RGB: (8, 16), PALETTE: (1, 2, 4, 8), GREY_ALPHA: (8, 16), RGBA: (8, 16)}
 # The first column, first row and steps of each interlacing pass.
 _ADAM7 = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+_ZLIB_HEADER = b"\x78\x01"  # with the largest window
+_SMALL_WINDOWS = {bytes([power << 4 | zlib.DEFLATED]): 256 << power for power in range(7)}  # by a stream's first byte
+_PIECE_BYTES = 1 << 18  # inflated or deflated at a time, so that a page stays in the CPU's cache
+_MAX_CHUNK_BYTES = 7_000_000  # libpng and OpenCV refuse some chunks from 8 MB on
+_MAX_EXTRA_CHUNKS = 32
+
+# The further chunks that every reader opens and none acts on, as their type and body. Pillow takes a text whose
+# keyword is a plain lower-case word for a setting of its own, and refuses one that inflates to over 1 MB.
+_KEYWORD = rb"(?![a-z_]+\0)[ -~]{1,79}\0"
+_IGNORED = (
+    rb"pHYs.{9}|oFFs.{9}|tIME.{7}|eXIf.{0,200000}|(?!acTL|fcTL|fdAT)[a-z][a-z][A-Z][A-Za-z].{0,200000}"
+    rb"|(?:tEXt%b|iTXt%b\0\0).{0,200000}|(?:zTXt%b\0|iTXt%b\x01\0).{0,900}" % ((_KEYWORD,) * 4)
+)
+# TensorFlow heeds the gamma and the colour space when it turns colour into grey, and no other reader does.
+_HARMLESS = {
+    GREY: re.compile(_IGNORED + rb"|bKGD.{2}|sBIT.|gAMA.{4}|cHRM.{32}|sRGB.", re.S),
+    RGB: re.compile(_IGNORED + rb"|bKGD.{6}|sBIT.{3}", re.S),
+}
 
 
-def _chunks(data: bytes) -> tuple[list[bytes], bool]:
-    """Return the compressed pixels, and whether no other chunk changes what they show."""
-    pixels: list[bytes] = []
-    at, plain, previous = len(SIGNATURE), True, b""
+class Contents(NamedTuple):
+    width: int
+    height: int
+    bits: int
+    colour: int
+    interlaced: int
+    stream: bytes  # the compressed rows
+    extras: list[bytes]  # the type and body of each further chunk
+    is_well_framed: bool
+
+    def stride(self, columns: int) -> int:
+        """Return the bytes in a row, with the one that names its filter."""
+        return 1 + (columns * _SAMPLES[self.colour] * self.bits + 7) // 8
+
+    def body(self, kind: bytes) -> bytes | None:
+        return next((chunk[4:] for chunk in self.extras if chunk.startswith(kind)), None)
+
+    def orientation(self) -> int | None:
+        tags = self.body(b"eXIf")
+        return exif.UPRIGHT if tags is None else exif.orientation(tags)
+
+
+def parse(data: bytes) -> Contents:
+    """Take a PNG apart, or raise `BadImage`."""
+    pieces: list[bytes] = []
+    chunks: list[bytes] = []
+    at, previous, is_well_framed = len(SIGNATURE), b"", True
     while at + 12 <= len(data):
         size, kind = _CHUNK.unpack_from(data, at)
         end = at + 8 + size
         if end + 4 > len(data):
             break
-        if zlib.crc32(data[at + 4 : end]) != int.from_bytes(data[end : end + 4], "big"):
+        chunk = data[at + 4 : end]
+        if zlib.crc32(chunk) != _CRC.unpack_from(data, end)[0]:
             raise BadImage(Fault.DAMAGED)
         if kind == b"IDAT":
-            if pixels and previous != kind:
+            if pieces and previous != kind:
                 raise BadImage(Fault.DAMAGED)
-            pixels.append(data[at + 8 : end])
+            pieces.append(chunk[4:])
+            is_well_framed = is_well_framed and 0 < size <= _MAX_CHUNK_BYTES
         elif kind == b"IEND":
-            return pixels, plain
-        elif kind == b"eXIf":
-            plain = plain and is_upright(data[at + 8 : end])
-        elif previous and (kind in (b"tRNS", b"acTL") or not kind[:1].islower() or not kind.isalpha()):
-            plain = False
+            if not data.startswith(_FIRST_CHUNK):
+                raise BadImage(Fault.DAMAGED)
+            width, height, bits, colour, methods, interlaced = _HEADER.unpack_from(chunks[0], 4)
+            if bits not in _BITS.get(colour, ()) or methods or interlaced > 1:
+                raise BadImage(Fault.DAMAGED)
+            stream = b"".join(pieces)
+            return Contents(width, height, bits, colour, interlaced, stream, chunks[1:], is_well_framed and not size)
+        else:
+            chunks.append(chunk)
         at, previous = end + 4, kind
     raise BadImage(Fault.TRUNCATED)
 
 
-def check(data: bytes) -> Checked:
-    return inflated(data)[0]
+def _passes(png: Contents) -> list[range]:
+    """Return where each row starts in the inflated stream: for each interlacing pass, or for the whole image."""
+    sizes = [(png.height, png.width)]
+    if png.interlaced:
+        sizes = [(-((y - png.height) // dy), -((x - png.width) // dx)) for x, y, dx, dy in _ADAM7]
+    passes, start = [], 0
+    for rows, columns in sizes:
+        if rows and columns:
+            stride = png.stride(columns)
+            passes.append(range(start, start + rows * stride, stride))
+            start += rows * stride
+    return passes
 
 
-def inflated(data: bytes) -> tuple[Checked, bytes]:
-    """Raise `BadImage` unless a PNG is sound. Also return its filtered rows, unless it is interlaced.
+def _inflated(inflater: Any, stream: bytes, limit: int) -> Iterator[bytes]:
+    """Yield a stream's contents in pieces, up to `limit` bytes in all."""
+    for start in range(0, len(stream), _PIECE_BYTES):
+        rest = stream[start : start + _PIECE_BYTES]
+        while limit and (piece := inflater.decompress(rest, min(limit, _PIECE_BYTES))):
+            yield piece
+            rest, limit = inflater.unconsumed_tail, limit - len(piece)
+            if inflater.eof:
+                break
+
+
+def _check_rows(stream: bytes, passes: list[range]) -> bool:
+    """Raise `BadImage` unless all rows are there. Say whether the stream ends with them, as it should.
 
     Undoing the row filters cannot fail, so inflating all rows and seeing their filter types is a full check.
     """
-    pixels, plain = _chunks(data)
-    if not data.startswith(b"\0\0\0\rIHDR", 8):
-        raise BadImage(Fault.DAMAGED)
-    width, height, bits, colour, methods, interlaced = struct.unpack_from(">IIBBHB", data, 16)
-    if colour not in _SAMPLES or bits not in (1, 2, 4, 8, 16) or methods or interlaced > 1:
-        raise BadImage(Fault.DAMAGED)
-    channels = 3 if colour & 2 else 1
-    check_pixels(height, width, channels)
-    passes = [(-((y - height) // dy), -((x - width) // dx)) for x, y, dx, dy in _ADAM7] if interlaced else None
-    inflater, rest = zlib.decompressobj(), b"".join(pixels)
+    inflater, size, done = zlib.decompressobj(), passes[-1].stop, 0
     try:
-        for rows, columns in passes or [(height, width)]:
-            if rows and columns:
-                stride = 1 + (columns * _SAMPLES[colour] * bits + 7) // 8
-                found, rest = inflater.decompress(rest, rows * stride), inflater.unconsumed_tail
-                if len(found) < rows * stride:
-                    raise BadImage(Fault.TRUNCATED)
-                if found[::stride].translate(None, _FILTERS):
+        for piece in _inflated(inflater, stream, size + 1):
+            for rows in passes:
+                first = rows.start - done if rows.start >= done else (rows.start - done) % rows.step
+                if piece[first : max(0, rows.stop - done) : rows.step].translate(None, _FILTERS):
                     raise BadImage(Fault.DAMAGED)
-        exact = not inflater.decompress(rest, 1) and inflater.eof
+            done += len(piece)
     except zlib.error:  # type: ignore[misc]
         raise BadImage(Fault.DAMAGED) from None
-    is_plain = plain and exact and bits == 8 and colour in (0, 2)
-    return (PNG, height, width, channels) if is_plain else None, b"" if interlaced else found
+    if done < size:
+        raise BadImage(Fault.TRUNCATED)
+    return done == size and inflater.eof and not inflater.unused_data
 
 
-def unfiltered(filtered: bytes, height: int) -> Array | None:
-    """Return the samples of rows that have no filter, as a palette's indices seldom do."""
-    rows = np.frombuffer(filtered, np.uint8).reshape(height, -1) if filtered else None
-    return None if rows is None or rows[:, 0].any() else rows[:, 1:]
+def _chunk(kind_and_body: bytes) -> bytes:
+    return b"".join([_CRC.pack(len(kind_and_body) - 4), kind_and_body, _CRC.pack(zlib.crc32(kind_and_body))])
 
 
-def _chunk(kind: bytes, body: bytes) -> bytes:
-    return b"".join([_CHUNK.pack(len(body), kind), body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4, "big")])
+def build(png: Contents) -> bytes:
+    header = b"IHDR" + _HEADER.pack(png.width, png.height, png.bits, png.colour, 0, png.interlaced)
+    starts = range(0, len(png.stream), _MAX_CHUNK_BYTES)
+    pieces = (b"IDAT" + png.stream[start : start + _MAX_CHUNK_BYTES] for start in starts)
+    return SIGNATURE + b"".join(map(_chunk, [header, *png.extras, *pieces, b"IEND"]))
 
 
-def _file(width: int, height: int, colour: int, interlaced: int, compressed: bytes) -> bytes:
-    header = struct.pack(">IIBBHB", width, height, 8, colour, 0, interlaced)
-    return b"".join([SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", compressed), _chunk(b"IEND", b"")])
+def _deciding_chunks(png: Contents, orientation: int | None) -> list[bytes]:
+    """Return the further chunks that change the picture. Of an animation, that is the still image."""
+    chunks, palette, transparency = [], png.body(b"PLTE"), png.body(b"tRNS")
+    if png.colour == PALETTE:
+        if not palette or len(palette) % 3 or len(palette) > 3 * 256:
+            raise BadImage(Fault.DAMAGED)
+        chunks.append(b"PLTE" + palette)
+    if transparency and (png.colour == PALETTE or (png.colour, len(transparency)) in ((GREY, 2), (RGB, 6))):
+        chunks.append(b"tRNS" + transparency)
+    if orientation not in (None, exif.UPRIGHT):
+        chunks.append(b"eXIf" + exif.holding(orientation))
+    return chunks
 
 
-def lines(data: bytes) -> bytes:
-    """Return the filtered rows of a PNG that was checked before."""
-    is_bare = data[37:41] == b"IDAT" and int.from_bytes(data[33:37], "big") + 57 == len(data)
-    return zlib.decompress(data[41:-16] if is_bare else b"".join(_chunks(data)[0]))
+def check(data: bytes) -> Checked:
+    """Raise `BadImage` unless a PNG is sound."""
+    png = parse(data)
+    channels = 1 if png.colour in (GREY, GREY_ALPHA) else 3
+    check_pixels(png.height, png.width, channels)
+    passes = _passes(png)
+    size = passes[-1].stop
+    # libpng holds a stream to the window that it declares, and some encoders declare too small a one.
+    window = _SMALL_WINDOWS.get(png.stream[:1])
+    if window and window < size:
+        png = png._replace(stream=_ZLIB_HEADER + png.stream[2:], is_well_framed=False)
+    if not _check_rows(png.stream, passes):
+        png = png._replace(stream=_deflated(_inflated(zlib.decompressobj(), png.stream, size)), is_well_framed=False)
+    shape = (PNG, png.height, png.width, channels) if png.bits == 8 and png.colour in _HARMLESS else None
+    if shape and png.is_well_framed and not png.extras:
+        return data, shape
+    orientation = png.orientation()
+    is_safe = png.is_well_framed and orientation == exif.UPRIGHT and len(png.extras) <= _MAX_EXTRA_CHUNKS
+    if shape and is_safe and all(map(_HARMLESS[png.colour].fullmatch, png.extras)):
+        return data, shape
+    extras = _deciding_chunks(png, orientation)
+    return build(png._replace(extras=extras)), None if extras else shape
 
 
-def of_lines(rows: Array, channels: int) -> bytes:
-    """Return filtered rows as a PNG with no compression."""
-    data, blocks = rows.tobytes(), [b"\x78\x01"]
-    for start in range(0, len(data), 0xFFFF):
-        block = data[start : start + 0xFFFF]
-        blocks += [struct.pack("<?HH", start + 0xFFFF >= len(data), len(block), len(block) ^ 0xFFFF), block]
-    stream = b"".join([*blocks, zlib.adler32(data).to_bytes(4, "big")])
-    return _file((rows.shape[1] - 1) // channels, len(rows), 0 if channels == 1 else 2, 0, stream)
+def rows_of(png: Contents) -> Array:
+    """Return the filtered rows of a checked PNG that is not interlaced."""
+    size = png.height * png.stride(png.width)
+    try:
+        return np.frombuffer(zlib.decompressobj().decompress(png.stream, size), np.uint8).reshape(png.height, -1)
+    except zlib.error:  # type: ignore[misc]
+        raise BadImage(Fault.DAMAGED) from None
 
 
-def without_palette(data: bytes) -> bytes:
-    """Return an 8-bit palette PNG as a grey one of its indices, which are coded alike. Any other stays as it is."""
-    if data[24:26] != b"\x08\x03" or b"eXIf" in data:
-        return data
-    compressed, (width, height) = b"".join(_chunks(data)[0]), struct.unpack_from(">II", data, 16)
-    return _file(width, height, 0, data[INTERLACED], compressed)
+def _deflated(pieces: Iterable[bytes | Array]) -> bytes:
+    # Run lengths alone: the fastest way, and one whose output depends on no hash function of the CPU.
+    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return b"".join([*map(deflater.compress, pieces), deflater.flush()])
+
+
+def _filtered(pixels: Array) -> Array:
+    """Return rows in which each sample is the difference from that of the pixel to its left."""
+    height, width, channels = pixels.shape
+    samples, rows = pixels.reshape(height, -1), np.empty((height, 1 + width * channels), np.uint8)
+    rows[:, 0] = _SUB_FILTER
+    rows[:, 1 : 1 + channels] = samples[:, :channels]
+    np.subtract(samples[:, channels:], samples[:, :-channels], out=rows[:, 1 + channels :])
+    return rows
+
+
+def encode(pixels: Array) -> bytes:
+    """Return grey or RGB pixels as a plain PNG, eight times as fast as OpenCV does on a page, and as small."""
+    height, width, channels = pixels.shape
+    step = max(1, _PIECE_BYTES // (width * channels))
+    stream = _deflated(_filtered(pixels[first : first + step]) for first in range(0, height, step))
+    return build(Contents(width, height, 8, GREY if channels == 1 else RGB, 0, stream, [], True))

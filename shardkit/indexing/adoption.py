@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from fnmatch import fnmatch
+from typing import Any
 
 from shardkit import progress, sidecar
 from shardkit.catalog import Index, Run, Shard, Split, offsets_name
-from shardkit.errors import DatasetError, TooManyRejects
+from shardkit.errors import DatasetError, TooManyRejects, UnclearDepth
+from shardkit.images.depth import FULL_RANGE, WhiteLevel
 from shardkit.indexing.keys import Keys
 from shardkit.indexing.scan import Scan, scan
 from shardkit.manifest.labels import are_class_ids
@@ -54,6 +56,7 @@ class _Adoption:
         self._rows, self._names = 0, set[str]()  # characters or classes
         self._shards: dict[str, list[Shard]] = {}
         self.rejects: dict[str, list[Reject]] = {}
+        self._deep: dict[float, str] = {}
 
     def add(self, found: Scan, split: str) -> None:
         store, shard, columns = self._store, found.shard, found.columns
@@ -66,6 +69,7 @@ class _Adoption:
             Reject(store.locate(shard.name), record, self._rows + record, path, fault.reason, fault.detail)
             for record, path, fault in found.rejects
         )
+        self._deep = found.deep | self._deep
         columns["row"] += self._rows
         self._rows += shard.count + len(found.rejects)
         labels = sidecar.strings(columns, "label")
@@ -79,13 +83,24 @@ class _Adoption:
                 replace(shard, sidecar_size=written.size, sidecar_crc32c=written.crc32c)
             )
 
-    def _run(self, split: str, bad: list[Reject]) -> Run:
+    def _white_level(self, white: WhiteLevel) -> float | None:
+        """Return the one level at which the loaders read the deep images, if there are any."""
+        if self._deep and not white.is_given:
+            white = WhiteLevel(self._earlier.white_level or min(max(self._deep), FULL_RANGE))
+        for least, place in self._deep.items():
+            if not white.fits(least):
+                raise UnclearDepth(place, 0, white.value)
+        return white.value
+
+    def _run(self, split: str, bad: list[Reject], white_level: float | None) -> Run:
         shards = self._shards.get(split, [])
         written, listed = sum(shard.count for shard in shards), rejects.file_name(split, 0) if bad else None
         if listed:
             with self._store.create(f"{PRIVATE}/{listed}") as file:
                 rejects.write_list(file, iter(bad))
-        settings = {"format": self._first.format, "size": None, "channels": None, "store": "original"}
+        settings: dict[str, Any] = {"format": self._first.format, "size": None, "channels": None, "store": "original"}
+        if white_level:
+            settings["white_level"] = white_level
         return Run(
             fingerprint=hashlib.sha256(repr(shards).encode()).hexdigest(),
             split=split,
@@ -101,7 +116,7 @@ class _Adoption:
             rejects_file=listed,
         )
 
-    def finish(self, max_bad: int | str | None) -> Index:
+    def finish(self, max_bad: int | str | None, white: WhiteLevel) -> Index:
         bad = [reject for own in self.rejects.values() for reject in own]
         if len(bad) > min(tolerated_rejects(max_bad, self._rows), self._rows - 1):
             raise TooManyRejects(
@@ -112,7 +127,7 @@ class _Adoption:
         if self._labels == "class" and not are_class_ids(self._names):
             index.classes = grown(self._earlier.classes or [], self._names)
         index.splits = {name: Split(self._first.format, "", shards) for name, shards in self._shards.items()}
-        index.runs = [self._run(split, own) for split, own in self.rejects.items()]
+        index.runs = [self._run(split, own, self._white_level(white)) for split, own in self.rejects.items()]
         return index
 
 
@@ -126,7 +141,13 @@ def splits_of(store: Store, pattern: str | None, split: str | None, earlier: Ind
 
 
 def adopt(
-    store: Store, splits: dict[str, str], keys: Keys, max_bad: int | str | None, workers: int | None, quiet: bool
+    store: Store,
+    splits: dict[str, str],
+    keys: Keys,
+    max_bad: int | str | None,
+    white: WhiteLevel,
+    workers: int | None,
+    quiet: bool,
 ) -> Index:
     """Write all but the index, and return that. Ids that an earlier adoption gave stay."""
     adoption, earlier = None, Index.load(store)
@@ -137,4 +158,4 @@ def adopt(
             bar.update(found.shard.count)
     if adoption is None:
         raise DatasetError(f"the shards in {store} hold no samples")
-    return adoption.finish(max_bad)
+    return adoption.finish(max_bad, white)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shardkit.catalog import Index, load_index, offsets_name
 from shardkit.errors import DatasetError, UsageError
+from shardkit.images.depth import WhiteLevel
 from shardkit.indexing import offsets
 from shardkit.indexing.adoption import adopt, splits_of
 from shardkit.indexing.keys import Keys
@@ -57,6 +58,7 @@ def index(
     shards: str | None = None,
     split: str | None = None,
     max_bad: int | str | None = None,
+    white_level: float | None = None,
     workers: int | None = None,
     storage_options: Options = None,
     quiet: bool = False,
@@ -65,12 +67,13 @@ def index(
     one_of("--labels", labels, (None, "text", "class", "mask", "none"))
     check_split("train" if split is None else split)
     tolerated_rejects(max_bad, 0)
+    white = WhiteLevel.given(white_level)
     workers = None if workers is None else whole("--workers", workers, 1)
     store, keys = connect(location, storage_options), Keys(image_key, label_key, path_key, labels)
     earlier = Index.load(store)
     is_ours = not earlier.is_adopted if earlier else _is_begun(store)
     splits = {} if is_ours else splits_of(store, shards, split, earlier)
-    if is_ours and (keys != Keys() or shards or split):
+    if is_ours and (keys != Keys() or shards or split or white.is_given):
         raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
     if not (is_ours or splits):
         wanted = f"file like {shards!r}" if shards else "TFRecord or tar files; --shards names others"
@@ -81,7 +84,7 @@ def index(
         if is_ours:
             _write_offsets(store, dataset := load_index(store))
         else:
-            dataset = adopt(store, splits, keys, max_bad, workers, quiet)
+            dataset = adopt(store, splits, keys, max_bad, white, workers, quiet)
             dataset.save(store)
     return Indexed(
         str(store),

@@ -19,17 +19,18 @@ import numpy as np
 from shardkit import images
 from shardkit.arrays import Array
 from shardkit.catalog import Shard
-from shardkit.errors import BadImage, DatasetError, Fault
+from shardkit.errors import BadImage, DatasetError, Fault, ImageTooLarge
 from shardkit.formats import foreign
 from shardkit.formats.foreign import Record
-from shardkit.images.common import Checked
+from shardkit.images import jpeg_batches
+from shardkit.images.common import Shape
 from shardkit.images.mask_rule import MaskRule
 from shardkit.indexing import offsets
 from shardkit.indexing.keys import Keys
 from shardkit.sidecar import COLUMNS, MASK_COLUMNS
 from shardkit.storage import Store
 from shardkit.storage.files import MAX_FILE_BYTES
-from shardkit.text import redact_image
+from shardkit.text import excerpt, redact_image
 from shardkit.writing.job import scratch_folder
 
 GZIP = b"\x1f\x8b"
@@ -44,6 +45,7 @@ class Scan:
     offsets: bytes
     columns: dict[str, Array]  # `row` counts from the shard's first record
     rejects: list[tuple[int, str, Fault]]  # record, path, reason
+    deep: dict[float, str]  # each `least_white` among the images, with one that has it
 
 
 @dataclass
@@ -53,6 +55,7 @@ class _Samples:
     keys: Keys
     columns: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     rejects: list[tuple[int, str, Fault]] = field(default_factory=list)
+    deep: dict[float, str] = field(default_factory=dict)
 
     def _bytes(self, record: Record, key: str | None) -> bytes | None:
         value = self.keys.value(record, key)
@@ -79,14 +82,14 @@ class _Samples:
             raise BadImage(fault)
         return {f"{name}_offset": span.start - record.start, f"{name}_length": span.stop - span.start}
 
-    def add(self, number: int, record: Record, image: bytes, shape: Checked) -> None:
+    def add(self, number: int, record: Record, image: bytes, shape: Shape | None) -> None:
         named = (self._bytes(record, self.keys.path) or b"").decode(errors="replace").replace("\0", "")
         path = redact_image(named or record.key or f"{self.name}#{number}")
         try:
             if record.stop - record.start > 2 * MAX_FILE_BYTES:
                 raise BadImage(Fault.FILE_TOO_LARGE)
             facts, label = self._span(record, "image", self.keys.image, Fault.NOT_AN_IMAGE), self._label(record)
-            shape = shape or images.inspect(image)
+            shape, least_white = (shape, 0) if shape else images.inspect(image)
             if self.keys.labels == "mask":
                 from shardkit.images import masks
 
@@ -94,9 +97,13 @@ class _Samples:
                 mask = masks.store(self._bytes(record, self.keys.label) or b"", MaskRule(), shape[1:3], shape[1:3])
                 self.columns["mask_values"] += mask.values
                 label = path.encode()
-        except BadImage as error:
-            self.rejects.append((number, path, error.fault))
+        except Exception as error:
+            if (fault := images.fault_of(error)) is Fault.OUT_OF_MEMORY:
+                raise ImageTooLarge.at(f"{self.name}, record {number}: {excerpt(path)}") from None
+            self.rejects.append((number, path, fault))
             return
+        if least_white:
+            self.deep.setdefault(least_white, f"{self.name}, record {number}: {excerpt(path)}")
         facts |= dict(zip(("format", "height", "width", "channels"), shape, strict=True))
         facts |= {"offset": record.start, "length": record.stop - record.start, "row": number}
         facts |= {"path_length": len(path.encode()), "label_length": len(label)}
@@ -146,7 +153,7 @@ def _scan(store: Store, name: str, keys: Keys, lines: list[str]) -> Scan | None:
             while batch := list(islice(counted, _BATCH)):
                 samples = samples or _Samples(name, data, keys.settled(batch[0], store.locate(name)))
                 files = list(map(samples.image, batch))
-                for at, shape in enumerate(images.shapes_of(files)):
+                for at, shape in enumerate(jpeg_batches.cleared(files)):
                     samples.add(len(lines) - len(batch) + at, batch[at], files[at], shape)
             if samples is None:
                 return None
@@ -156,7 +163,7 @@ def _scan(store: Store, name: str, keys: Keys, lines: list[str]) -> Scan | None:
             with store.create(shard.file) as copy:
                 shutil.copyfileobj(file, copy)
     columns = {name: np.array(samples.columns[name], kind) for name, kind in (COLUMNS | MASK_COLUMNS).items()}
-    return Scan(shard, format, samples.keys, offsets.text(format, lines), columns, samples.rejects)
+    return Scan(shard, format, samples.keys, offsets.text(format, lines), columns, samples.rejects, samples.deep)
 
 
 def scan(store: Store, name: str, keys: Keys) -> Scan | None:

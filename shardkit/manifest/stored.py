@@ -6,6 +6,7 @@ import numpy as np
 
 from shardkit.catalog import choose_split, load_index
 from shardkit.errors import ManifestError
+from shardkit.images import CHECK_VERSION
 from shardkit.manifest.places import Origin, origins_of, spell, tidied
 from shardkit.manifest.rows import Listing, Rows
 from shardkit.shards import ShardSet, entries_of
@@ -74,6 +75,7 @@ class StoredRows:
             self.settings = {key: value for key, value in self.settings.items() if key not in _FORM}
         self.holdouts: dict[str, str] = {split or name: latest[name].get("holdout", "") for name in names}
         self.labels = index.labels
+        self.is_checked = all(run.settings.get("check") == CHECK_VERSION for run in index.runs)
         self.fixes: Fixes | None = None
 
     def _blocks(self, remarks: list[str]) -> Iterator[Rows]:

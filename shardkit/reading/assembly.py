@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.arrays import Array, by_group, pick, scramble, texts
-from shardkit.images import masks, pixels
+from shardkit.errors import Fault
+from shardkit.images import is_out_of_memory, masks, pixels
 from shardkit.reading import labels
 from shardkit.reading.canvas import Allocate, Canvas
 from shardkit.reading.geometry import Geometry
@@ -36,9 +37,26 @@ class Task(NamedTuple):
     records: list[bytes] | None  # if they were fetched ahead
 
 
+class DecodeFailure(SampleFailure):
+    """The sample at a position in a task cannot be decoded. Its `trace` is the reason."""
+
+
+def _decoded(decodings: Iterator[Array]) -> Iterator[Array]:
+    """Pass on a task's images or masks, and say which one has failed."""
+    position = 0
+    try:
+        for image in decodings:
+            yield image
+            position += 1
+    except Exception as error:
+        reason = Fault.OUT_OF_MEMORY.detail if is_out_of_memory(error) else str(error).strip()
+        raise DecodeFailure(position, reason, None) from None
+
+
 @dataclass(frozen=True)
 class Assembler:
     members: list[tuple[Records, Labelling]]
+    white_levels: list[float | None]  # of each member's deep images, which only adopted shards hold
     geometry: Geometry
     fields: tuple[str, ...]
     channels_first: bool
@@ -62,12 +80,14 @@ class Assembler:
             task, lambda member, at: self.members[member][0].read(task.entries.take(at))
         )
 
-    def _decoded(self, files: list[bytes], entries: Array) -> Iterator[Array]:
-        shapes = (entries[name].tolist() for name in ("format", "height", "width"))
-        return map(pixels.decode, files, *shapes, repeat(self.geometry.channels))
+    def _images(self, task: Task, files: list[bytes]) -> Iterator[Array]:
+        shapes = (task.entries[name].tolist() for name in ("format", "height", "width"))
+        white_levels = map(self.white_levels.__getitem__, task.sources.tolist())
+        return _decoded(map(pixels.decode, files, *shapes, repeat(self.geometry.channels), white_levels))
 
     def _masks(self, task: Task, records: list[bytes]) -> Iterator[Array]:
-        return map(masks.decode, parts_of(records, task.entries, "mask") if self.members[0][1].has_masks else ())
+        files = parts_of(records, task.entries, "mask") if self.members[0][1].has_masks else ()
+        return _decoded(map(masks.decode, files))
 
     def _transformed(
         self, task: Task, records: list[bytes], strings: list[str], stopwatch: Stopwatch
@@ -78,7 +98,7 @@ class Assembler:
         rng, state, kind = np.random.Generator(bits), bits.state, None
         keys = scramble(task.draws, "transform", self.seed, task.epoch).tolist()
         stored_masks = self._masks(task, records)
-        for at, image in enumerate(self._decoded(parts_of(records, task.entries, "image"), task.entries)):
+        for at, image in enumerate(self._images(task, parts_of(records, task.entries, "image"))):
             # Setting a key costs a tenth of making a generator.
             state["state"]["key"][0] = keys[at]
             bits.state = state
@@ -110,15 +130,16 @@ class Assembler:
         stopwatch.enter(DECODE)
         if self.transform:
             made = list(self._transformed(task, records, strings, stopwatch))
-            images, own_masks = [one["image"] for one in made], (one["mask"] for one in made)
+            images = [one["image"] for one in made]
+            own_masks: Iterator[Array] = (one["mask"] for one in made)
             heights, widths = np.array([image.shape[:2] for image in images]).T
             canvas = Canvas(self.geometry, heights, widths, images[0].dtype, self.channels_first, allocate)
-            canvas.draw(range(len(images)), images)
+            canvas.draw(images)
         else:
-            files, own_masks = parts_of(records, entries, "image"), (one for one in self._masks(task, records))
+            files, own_masks = parts_of(records, entries, "image"), self._masks(task, records)
             canvas = Canvas(self.geometry, entries["height"], entries["width"], np.uint8, self.channels_first, allocate)
-            rest = canvas.draw_in_bulk(files, entries)
-            canvas.draw(rest, self._decoded(pick(files, rest), entries.take(rest)))
+            if not canvas.copy_raw(files, entries):
+                canvas.draw(self._images(task, files))
         batch = {"image": canvas.batch, "width": canvas.widths}
         return batch | {"mask": canvas.masks(own_masks)} if "mask" in self.fields else batch
 

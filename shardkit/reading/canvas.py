@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.arrays import Array
-from shardkit.images import masks, pixels, png_sheets, stacks
-from shardkit.images.common import JPEG, RAW
+from shardkit.images import masks, pixels
+from shardkit.images.common import RAW
 from shardkit.reading.geometry import Geometry
 
 Allocate = Callable[[tuple[int, ...], Any], Array]
@@ -28,15 +28,15 @@ class Canvas:
         if self._is_padded:
             self.batch.fill(0)
 
-    def draw(self, positions: Iterable[int], images: Iterable[Array]) -> None:
+    def draw(self, images: Iterable[Array]) -> None:
         widths = self.widths.tolist()
         if not self._is_planar:
             places = self.batch.reshape(-1, *self._shape)
-            for at, image in zip(positions, images, strict=True):
+            for at, image in enumerate(images):
                 pixels.resize_into(image, places[at, :, : widths[at]] if self._is_padded else places[at])
             return
         scratch = np.empty(self._shape, self.batch.dtype)
-        for at, image in zip(positions, images, strict=True):
+        for at, image in enumerate(images):
             if image.shape[:2] != (len(scratch), widths[at]):
                 pixels.resize_into(image, image := scratch[:, : widths[at]])
             pixels.split_into(image, self.batch[at, :, :, : widths[at]])
@@ -49,23 +49,13 @@ class Canvas:
             place[:, :own] = masks.resized(mask, height, own)
         return batch
 
-    def draw_in_bulk(self, files: list[bytes], entries: Array) -> list[int]:
-        """Draw the stored images that have a faster way than one by one. Return the positions of the others."""
+    def copy_raw(self, files: list[bytes], entries: Array) -> bool:
+        """Copy raw images straight in, if all of them are stored just as the batch has them. Say whether they were."""
         height, width, channels = self._shape
         fitting = {"format": RAW, "height": height, "width": width, "channels": channels}
-        if not self._is_planar and all((entries[name] == value).all() for name, value in fitting.items()):
-            memory, size = self.batch.data.cast("B"), len(files[0])
-            for start, data in zip(range(0, len(memory), size), files, strict=True):
-                memory[start : start + size] = data
-            return []
-        is_left = np.ones(len(files), bool)
-        if channels == 1 and entries["format"].max() < RAW and (entries["format"] == JPEG).any():
-            places = self.batch.reshape(-1, height, width)
-            for positions, crops in stacks.grey(files):
-                pixels.resize_each_into(crops, places[:, :, : self.widths[positions[0]]], positions)
-                is_left[positions] = False
-        if decoded := dict(png_sheets.decoded(files, entries, channels)):
-            self.draw(decoded, decoded.values())
-            is_left[list(decoded)] = False
-        left: list[int] = np.flatnonzero(is_left).tolist()
-        return left
+        if self._is_planar or not all((entries[name] == value).all() for name, value in fitting.items()):
+            return False
+        memory, size = self.batch.data.cast("B"), len(files[0])
+        for start, data in zip(range(0, len(memory), size), files, strict=True):
+            memory[start : start + size] = data
+        return True

@@ -59,6 +59,7 @@ class Dataset(Feed):
         self.shards = ShardSet(store, index.splits[split].shards, index.labels)
         self.labelling = labelling
         self.stored_alphabet = index.alphabet
+        self.white_level = index.white_level
         self._sidecars: dict[int, _Sidecar] = {}
 
     def __repr__(self) -> str:
@@ -78,7 +79,9 @@ class Dataset(Feed):
 
     @property
     def members(self) -> list[Member]:
-        return [Member(self.shards, self.labelling, self.stored_alphabet, self.fingerprint, self.split)]
+        return [
+            Member(self.shards, self.labelling, self.stored_alphabet, self.fingerprint, self.split, self.white_level)
+        ]
 
     def _sidecar(self, shard: int) -> _Sidecar:
         if (found := self._sidecars.get(shard)) is None:

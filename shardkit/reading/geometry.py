@@ -10,6 +10,8 @@ from shardkit import images
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault, UsageError
 from shardkit.images import pixels
+from shardkit.images.common import Stored
+from shardkit.images.depth import FULL_RANGE, WhiteLevel
 from shardkit.options import one_of, parse_size, whole
 from shardkit.storage import connect_parent
 
@@ -37,15 +39,30 @@ class Geometry:
         return self.size[0] if self.size else int(heights[0])
 
 
+def _stored(data: bytes, white: WhiteLevel) -> Stored:
+    if not white.is_given:
+        # One image tells its scale only at either end: in between, it may be a dark one on a larger scale.
+        least = images.least_white(data)
+        white = WhiteLevel(least if least in (1, 255, FULL_RANGE) else None)
+    [stored] = images.Recipe(white=white).apply([data])
+    if stored is Fault.UNCLEAR_DEPTH:
+        raise UsageError(f"{stored.detail}. Give the dataset's, as in white_level=data.white_level.")
+    if isinstance(stored, Fault):
+        raise BadImage(stored)
+    return stored
+
+
 def preprocess(
     image: Any,
     size: int | tuple[int, int | None] | None = None,
     channels: int | None = None,
     max_width: int | None = None,
+    white_level: float | None = None,
 ) -> Array:
     """Return the pixels that the loaders would give, as height x width x channels.
 
-    `image` is a file's bytes, its path or URL, or a grey or RGB array.
+    `image` is a file's bytes, its path or URL, or a grey or RGB array. `white_level` is the
+    dataset's, for a file with more than 8 bits.
     """
     one_of("channels", channels, (None, 1, 3))
     if getattr(image, "mode", "L") not in ("L", "RGB"):  # a Pillow image, whose array may be palette indices
@@ -56,9 +73,7 @@ def preprocess(
             raise UsageError(f"{folder.locate(name)}: no such file")
     if isinstance(image, bytes | bytearray | memoryview):
         # By way of the stored form, so that even a converted image has the loaders' very pixels.
-        [stored] = images.Recipe().apply([bytes(image)])
-        if isinstance(stored, Fault):
-            raise BadImage(stored)
+        stored = _stored(bytes(image), WhiteLevel.given(white_level, "white_level"))
         source = pixels.decode(stored[0], *stored[1][:3], channels or stored[1][3])
     else:
         source = as_image(np.asarray(image))

@@ -11,9 +11,9 @@ import numpy as np
 
 from shardkit import machine
 from shardkit.arrays import T
-from shardkit.errors import TransformError, UsageError, WorkerError
+from shardkit.errors import DatasetError, ShardkitError, TransformError, UsageError, WorkerError
 from shardkit.options import whole
-from shardkit.reading.assembly import Assembler, Batch, Task
+from shardkit.reading.assembly import Assembler, Batch, DecodeFailure, Task
 from shardkit.reading.blame import Blame
 from shardkit.reading.options import Fields, arrange
 from shardkit.reading.order import Step
@@ -146,12 +146,16 @@ class Loader:
         self._live.add(pipeline)
         return pipeline
 
-    def _failure(self, task: Task, failure: SampleFailure) -> TransformError:
-        entry = task.entries[failure.position]
-        path = self.planner.members[task.sources[failure.position]].path(entry["shard"], entry["record"])
-        return TransformError(
-            f"the transform failed on {path!r} (index {task.indices[failure.position]}):\n{failure.trace}"
-        )
+    def _failure(self, task: Task, failure: SampleFailure) -> ShardkitError:
+        entry, member = task.entries[failure.position], self.planner.members[task.sources[failure.position]]
+        sample = f"{member.path(entry['shard'], entry['record'])!r} (index {task.indices[failure.position]})"
+        if isinstance(failure, DecodeFailure):
+            shard = member.shards.store.locate(member.shards.names[entry["shard"]])
+            return DatasetError(
+                f"{shard}, record {entry['record']}: cannot decode {sample}: {failure.trace}. To check every image "
+                "again, or to shrink them with --resize, give the dataset as the source of a `shardkit write`."
+            )
+        return TransformError(f"the transform failed on {sample}:\n{failure.trace}")
 
     def _result(self, task: Task | None, get: Callable[[], T]) -> T:
         try:

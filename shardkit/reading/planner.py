@@ -92,6 +92,7 @@ class Planner:
         options = self.options
         return Assembler(
             members,
+            [one.white_level for one in self.members],
             self.geometry,
             self.fields,
             channels_first,

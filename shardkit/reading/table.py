@@ -28,6 +28,7 @@ class Member:
     stored_alphabet: list[str]
     fingerprint: str
     split: str
+    white_level: float | None
 
     def path(self, shard: int, record: int) -> str:
         [columns] = self.shards.sidecars([shard])

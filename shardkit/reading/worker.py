@@ -63,7 +63,7 @@ def _answer(assembler: Assembler, task: Task, memory: _SharedMemory, stopwatch: 
     try:
         batch = assembler(task, memory.allocate, stopwatch)
     except SampleFailure as failure:
-        return bytes(cloudpickle.dumps(SampleFailure(failure.position, failure.trace, _portable(failure.cause))))
+        return bytes(cloudpickle.dumps(type(failure)(failure.position, failure.trace, _portable(failure.cause))))
     except ShardkitError as error:
         return pickle.dumps(error)
     except Exception:

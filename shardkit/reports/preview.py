@@ -50,12 +50,12 @@ def _colours() -> Array:
     return cv2.cvtColor(bright, cv2.COLOR_HSV2RGB).reshape(-1, 3)
 
 
-def _picture(sample: Sample) -> str:
+def _picture(sample: Sample, white_level: float | None) -> str:
     data, form = sample.image, FORMAT_NAMES.index(sample.format)
     scale = min(1, (_MAX_PIXELS / sample.height / sample.width) ** 0.5, _MAX_SIDE / max(sample.height, sample.width))
     if sample.mask or scale < 1 or form not in (JPEG, PNG):
         image = np.empty((max(1, round(sample.height * scale)), max(1, round(sample.width * scale)), 3), np.uint8)
-        pixels.resize_into(pixels.decode(data, form, sample.height, sample.width, 3), image)
+        pixels.resize_into(pixels.decode(data, form, sample.height, sample.width, 3, white_level), image)
         if sample.mask:
             mask = masks.resized(masks.decode(sample.mask), *image.shape[:2])
             image = np.where(mask[:, :, None] > 0, image // 2 + _colours()[mask] // 2, image)
@@ -63,7 +63,7 @@ def _picture(sample: Sample) -> str:
     return f'<img alt="" src="data:image/{FORMAT_NAMES[form]};base64,{base64.b64encode(data).decode()}">'
 
 
-def _figure(sample: Sample) -> str:
+def _figure(sample: Sample, white_level: float | None) -> str:
     label = _text(sample.text, "label") if sample.text else "<small>(empty label)</small>"
     if sample.mask:
         colours, values = _colours(), np.unique(masks.decode(sample.mask)).tolist()
@@ -76,11 +76,12 @@ def _figure(sample: Sample) -> str:
     title = html.escape(printable(sample.path[:_MAX_TEXT]))
     name = _text(re.split(r"[/\\]", sample.path)[-1][-40:])
     caption = f"<figcaption>{label}<small>{name}</small><small>{facts}</small></figcaption>"
-    return f'<figure title="{title}">{_picture(sample)}{caption}</figure>'
+    return f'<figure title="{title}">{_picture(sample, white_level)}{caption}</figure>'
 
 
 def _figures(title: str, data: Dataset, positions: list[int]) -> str:
-    return f'<section><h3>{title}</h3><div class="row">{"".join(_figure(data[at]) for at in positions)}</div></section>'
+    figures = "".join(_figure(data[at], data.white_level) for at in positions)
+    return f'<section><h3>{title}</h3><div class="row">{figures}</div></section>'
 
 
 def _histogram(title: str, spread: Spread) -> str:

@@ -49,6 +49,8 @@ def _contents(fd: int, admit: Admit = refuse_too_large) -> bytes | Fault | OSErr
         return _pread(fd, 0, status.st_size)
     except OSError as error:
         return _outcome(error)
+    except MemoryError:
+        return Fault.OUT_OF_MEMORY
     except Refused as refusal:
         if refusal.fault is None:
             raise

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Unpack
 
-from shardkit.errors import OutputError, UsageError
+from shardkit.errors import OutputError, UsageError, WorkerError
+from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
 from shardkit.manifest import Codes, Manifest, described
 from shardkit.manifest.codes import Charset
@@ -22,14 +23,15 @@ from shardkit.writing.workers import Pool
 
 
 @contextmanager
-def _temporary_files() -> Iterator[None]:
-    """Stores explain their own failures, so any other is that of a temporary file."""
+def _explained() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
         raise
-    except OSError as error:
+    except OSError as error:  # stores explain their own failures, so this is that of a temporary file
         raise OutputError.of(error.filename or "a temporary file, in OUT or TMPDIR", error) from error
+    except MemoryError:
+        raise WorkerError("out of memory. The same command resumes; fewer --workers need less memory.") from None
 
 
 def write(
@@ -45,6 +47,7 @@ def write(
     resize: int | str | tuple[int, int | None] | None = None,
     channels: int | None = None,
     store: str | None = None,
+    white_level: float | None = None,
     charset: Location | None = None,
     charset_encoding: str = "utf-8",
     first_id: int | None = None,
@@ -72,7 +75,8 @@ def write(
     given = {name: value for name, value in given.items() if value is not None}
     inputs = described(manifests, parsing)
     mask_rule = MaskRule.parse(mask_threshold, mask_map)
-    choosing.shape(given, mask_rule)
+    white = WhiteLevel.given(white_level)
+    choosing.shape(given, mask_rule, white)
     check_split("train" if split is None else split)
     tolerated_rejects(max_bad, 0)
     one_of("--first-id", first_id, (None, 0, 1))
@@ -84,11 +88,11 @@ def write(
     folder = connect(out, storage_options)
     if not overwrite:
         refuse_occupied(folder)
-    with _temporary_files(), lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
+    with _explained(), lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
         output = Output(held)
         sources = [Manifest(location, own, storage_options, split) for location, own in inputs]
         given = choosing.inherited(given, sources, output.index if append else None, split or "train")
-        shares, layout, recipe = choosing.shape(given, mask_rule)
+        shares, layout, recipe = choosing.shape(given, mask_rule, white)
         splits = choosing.splits_of(sources, split, shares)
         settings = choosing.Settings(splits, shares, layout, recipe, overwrite, append, max_bad, quiet)
         start = vocabulary.starting_from(output.kept(settings), sources, characters)

@@ -11,6 +11,7 @@ import numpy as np
 from shardkit.catalog import Shard, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats import FORMATS
+from shardkit.images import Recipe
 from shardkit.storage import PRIVATE
 from shardkit.writing.gather import Finished
 from shardkit.writing.job import Job
@@ -45,6 +46,8 @@ class Attempt:
         # Adding --overwrite to a command asks for the images to be read again.
         is_same = state.get("identity") == identity and (state["overwrite"] or not self._overwrite)
         self._earlier = Plan(**state["plan"]) if is_same else None
+        self.was_begun = is_same
+        self.white_level: float | None = state["white_level"] if is_same else None
         if is_same or self._overwrite:
             return
         if state.get("identity", {}).get("fingerprint") == identity["fingerprint"]:
@@ -92,10 +95,11 @@ class Attempt:
                 return chain[:number]
         return chain
 
-    def start(self, plan: Plan, spool: Spool, sources: list[Source]) -> None:
+    def start(self, plan: Plan, recipe: Recipe, spool: Spool, sources: list[Source]) -> None:
         """Take over what an earlier attempt left, with its plan, and remove what cannot be used."""
         self.plan = self._earlier or plan
-        self.job = job = replace(self.job, image_extension=self.job.image_extension or self.plan.image_extension)
+        extension = self.job.image_extension or self.plan.image_extension
+        self.job = job = replace(self.job, recipe=recipe, image_extension=extension)
         if self._earlier:
             self.chain = self._still_valid(self._finished(), spool, sources)
         else:
@@ -108,6 +112,7 @@ class Attempt:
         is_list = re.compile(rf"rejects-{job.split}(\.[0-9]+)?\.jsonl").fullmatch
         lists = {f"{PRIVATE}/{name}" for name in self._out.list(PRIVATE) if is_list(name)}
         self._out.remove(sorted({*map(sidecar_name, loose), *lists} - self._indexed))
-        state = {"identity": self._identity, "overwrite": self._overwrite, "plan": asdict(self.plan)}
+        state: dict[str, Any] = {"identity": self._identity, "overwrite": self._overwrite, "plan": asdict(self.plan)}
+        state["white_level"] = recipe.white.value
         self._out.put(job.work(STATE), json.dumps(state).encode())
         self.parts = {name for name in work if name.endswith(".part")}

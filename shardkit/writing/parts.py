@@ -14,7 +14,7 @@ import google_crc32c
 import numpy as np
 
 from shardkit.arrays import Array, bounds, cache_sized, lengths, pick
-from shardkit.errors import Fault
+from shardkit.errors import FATAL, Fault
 from shardkit.formats import FORMATS
 from shardkit.formats.common import Memo, Samples, joined
 from shardkit.images.common import Shape
@@ -158,12 +158,15 @@ def _recover(out: Store, name: str, rows: int) -> Array | None:
 def any_is_good(job: Job, source: Source, selection: Selection, among: Array) -> bool:
     """Say whether some rejected rows have been mended since. `among` holds row numbers."""
     again = np.flatnonzero(np.isin(selection.rows, among) & (selection.faults == 0))
-    return any(not isinstance(image, Fault) for _, image in source.samples(selection.fields(again), job.recipe))
+    outcomes = source.samples(selection.fields(again), job.recipe)
+    return any(not isinstance(outcome, Fault) or outcome in FATAL for _, outcome in outcomes)
 
 
 def encode(job: Job, source: Source, selection: Selection, name: str, exists: bool) -> Array:
     """Make a part, unless an earlier attempt did and its rejects are still bad. Return its receipt."""
     receipt = _recover(job.out, name, len(selection.rows)) if exists else None
-    if receipt is None or any_is_good(job, source, selection, receipt["row"][receipt["fault"] > 0]):
+    if receipt is None or np.isin(receipt["fault"], FATAL).any():
+        return _make(job, source, selection, name)
+    if any_is_good(job, source, selection, receipt["row"][receipt["fault"] > 0]):
         return _make(job, source, selection, name)
     return receipt

@@ -16,7 +16,7 @@ ROUND_ROWS = 2_000_000
 TASK_BYTES = 12_000_000
 TASK_ROWS = 4096
 _MIN_TASKS = 32  # so that a small run still spreads over the cores
-_STACKABLE = 1250  # rows; a smaller task has too few crops of one size to check them in bulk
+_WORTH_A_TASK = 1250  # rows; a smaller task of crops spends much of its time on being a task
 _WORTH_A_LAST_ROUND = 200_000_000
 _SCAN_ROWS = 1 << 17
 _EXTENSIONS = ("jpg", "png", "npy")
@@ -40,7 +40,9 @@ class Plan:
             edges.insert(-1, end - (end - edges[-2]) // 6)
         if not layout.shuffle and share.count < len(share.is_chosen):  # a row's key is its place among all rows
             edges = [0, *np.flatnonzero(share.is_chosen)[edges[1:-1]].tolist(), len(share.is_chosen)]
-        task_rows = max(1, min(TASK_ROWS, TASK_BYTES // size, max(rows // _MIN_TASKS, min(rows // 8, _STACKABLE), 16)))
+        task_rows = max(
+            1, min(TASK_ROWS, TASK_BYTES // size, max(rows // _MIN_TASKS, min(rows // 8, _WORTH_A_TASK), 16))
+        )
         commonest = max(sorted(trial.formats), key=trial.formats.__getitem__, default=0)
         return cls(sorted(set(edges)), task_rows, _EXTENSIONS[commonest])
 

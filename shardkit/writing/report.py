@@ -26,6 +26,7 @@ class Report:
     rejects_files: list[str]
     first_rejects: list[Reject]
     mask_values: list[int]
+    white_level: float | None  # the value that is white in images of more than 8 bits
     resumed: bool  # work of an earlier attempt was kept
     seconds: float
     unchanged: bool = False  # the dataset had all of this run already
@@ -56,6 +57,7 @@ class Report:
             rejects_files=[out.locate(f"{PRIVATE}/{run.rejects_file}") for run in runs if run.rejects_file],
             first_rejects=first,
             mask_values=sorted({value for run in runs for value in run.mask_values or ()}),
+            white_level=runs[0].settings.get("white_level"),
             resumed=resumed,
             seconds=round(seconds, 3) or 0.001,
         )
@@ -86,6 +88,8 @@ class Report:
                 (0,): " All of them are empty; if they were 0 and 1, leave out --mask-threshold.",
             }.get(tuple(self.mask_values), "")
             lines.append(f"The masks have the values {', '.join(map(str, self.mask_values))}.{hint}")
+        if self.white_level:
+            lines.append(f"In images of more than 8 bits, {self.white_level} is white.")
         lines += [
             f"Split '{one.split}' also has the images of {counted(one.rows, 'row')}, such as {one.example}"
             for one in self.overlaps

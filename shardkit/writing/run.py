@@ -12,11 +12,13 @@ import numpy as np
 from shardkit import __version__, progress, sidecar
 from shardkit.arrays import Array
 from shardkit.catalog import Index, Run, Shard, Split
-from shardkit.errors import OutputError, UsageError
+from shardkit.errors import OutputError, UnclearDepth, UsageError
+from shardkit.images import CHECK_VERSION
+from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
 from shardkit.options import tolerated_rejects
 from shardkit.storage import PRIVATE
-from shardkit.writing import rejects, vocabulary
+from shardkit.writing import rejects, vocabulary, white_level
 from shardkit.writing.attempt import Attempt
 from shardkit.writing.gather import REJECT
 from shardkit.writing.job import Job
@@ -92,31 +94,52 @@ class Writer:
         )
 
     def _tolerated(self, index: Index, division: Division) -> int:
-        rows = sum(share.count for share in division.shares)
-        tolerated = tolerated_rejects(self._settings.max_bad, rows)
+        tolerated = tolerated_rejects(self._settings.max_bad, division.count)
         if not division.skipped:
-            return min(tolerated, rows - 1)
+            return min(tolerated, division.count - 1)
         # A grown manifest still has the rows that were rejected before.
         return tolerated + sum(sum(run.rejects.values()) for run in index.runs if run.split in self._settings.splits)
+
+    def _attempts(self, index: Index, staged: bool) -> list[Attempt]:
+        identity = {
+            "fingerprint": self._fingerprint,
+            "staged": staged,
+            "context": [__version__, index.next_row, index.classes, CHECK_VERSION],
+        }
+        jobs = [self._job(index, split, staged) for split in self._settings.splits]
+        return [Attempt(self._output, job, identity, self._settings) for job in jobs]
+
+    def _use_white_level(self, level: float | None) -> None:
+        self._settings = replace(self._settings, recipe=replace(self._settings.recipe, white=WhiteLevel(level)))
 
     def _build(self, index: Index, staged: bool) -> Report:
         settings, spool = self._settings, self._spool
         division = Division(spool, settings.splits, settings.holdout, self._out, index if index.splits else None)
-        identity = {
-            "fingerprint": self._fingerprint,
-            "staged": staged,
-            "context": [__version__, index.next_row, index.classes],
-        }
-        attempts = [
-            Attempt(self._output, self._job(index, split, staged), identity, settings) for split in settings.splits
-        ]
-        rows = sum(share.count for share in division.shares)
-        if not rows and not division.skipped:
+        attempts = self._attempts(index, staged)
+        if not division.count and not division.skipped:
             raise OutputError("every row is left out on request, so there is nothing to write")
+        was_begun = any(attempt.was_begun for attempt in attempts)
+        if not settings.recipe.white.is_given:
+            levels = [attempt.white_level for attempt in attempts] + [index.white_level]
+            levels += [one.stored.index.white_level for one in spool.manifests if one.stored]
+            self._use_white_level(next(filter(None, levels), None))
+        try:
+            self._make_shards(index, division, attempts, was_begun)
+        except UnclearDepth as deep:
+            if deep.level:
+                raise
+            self._use_white_level(white_level.survey(spool, division.is_chosen, deep.row, self._pool, settings.quiet))
+            attempts = self._attempts(index, staged)
+            self._make_shards(index, division, attempts, was_begun)
+        report = self._commit(index, attempts, division.shares)
+        return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
+
+    def _make_shards(self, index: Index, division: Division, attempts: list[Attempt], was_begun: bool) -> None:
+        settings, spool, rows = self._settings, self._spool, division.count
         trial = try_rows(spool, division.is_chosen, settings.recipe) if rows else Trial([])
         for attempt, share in zip(attempts, division.shares, strict=True):
-            attempt.start(Plan.of(share, settings.layout, trial), spool, trial.sources)
-        self._is_resumed = any(attempt.chain or attempt.parts for attempt in attempts)
+            attempt.start(Plan.of(share, settings.layout, trial), settings.recipe, spool, trial.sources)
+        self._is_resumed = was_begun and any(attempt.chain or attempt.parts for attempt in attempts)
         chains = [finished for attempt in attempts for finished in attempt.chain]
         if self._is_resumed:
             parts = sum(len(attempt.parts) for attempt in attempts)
@@ -134,8 +157,6 @@ class Writer:
             for attempt, share in zip(attempts, division.shares, strict=True):
                 if share.count:
                     Rounds(waiting, attempt, share, spool, trial.sources, tally).run()
-        report = self._commit(index, attempts, division.shares)
-        return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
 
     def _run(self, attempt: Attempt, share: Share, bad: Array, earlier: int) -> Run:
         job, spool = attempt.job, self._spool

@@ -5,7 +5,8 @@ from typing import Any
 
 from shardkit.catalog import Index
 from shardkit.errors import UsageError
-from shardkit.images import Recipe
+from shardkit.images import CHECK_VERSION, Recipe
+from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
 from shardkit.manifest import Manifest
 from shardkit.options import STORES, Holdout, Layout, ShardSize, one_of, parse_size
@@ -38,10 +39,14 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         """Return those that change the output's bytes."""
-        return self.layout.describe() | asdict(self.recipe) | {"splits": self.splits, "holdout": str(self.holdout)}
+        recipe = asdict(self.recipe)
+        del recipe["white"]  # a level that the images themselves settle is no part of what identifies a run
+        if self.recipe.white.is_given:
+            recipe["white_level"] = self.recipe.white.value
+        return self.layout.describe() | recipe | {"splits": self.splits, "holdout": str(self.holdout)}
 
 
-def shape(chosen: dict[str, Any], mask_rule: MaskRule) -> tuple[Holdout, Layout, Recipe]:
+def shape(chosen: dict[str, Any], mask_rule: MaskRule, white: WhiteLevel) -> tuple[Holdout, Layout, Recipe]:
     """Validate the settings that have been chosen, and fill in the others."""
     values = _DEFAULTS | chosen
     one_of("--channels", values["channels"], (None, 1, 3))
@@ -49,7 +54,7 @@ def shape(chosen: dict[str, Any], mask_rule: MaskRule) -> tuple[Holdout, Layout,
     return (
         Holdout.parse(values["holdout"]),
         Layout(values["format"], ShardSize.parse(values["shard_size"]), values["shuffle"], values["seed"]),
-        Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule),
+        Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule, white),
     )
 
 
@@ -100,7 +105,10 @@ def noted(settings: Settings, split: str, sources: list[Manifest]) -> dict[str, 
     """Return the settings that a later append to a split inherits. A copy keeps its source's holdout."""
     holdouts = [str(settings.holdout)] if split == settings.splits[0] else []
     holdouts += [source.stored.holdouts.get(split, "") for source in sources if source.stored]
-    return settings.describe() | {"holdout": next(filter(None, holdouts), "")}
+    notes = settings.describe() | {"holdout": next(filter(None, holdouts), ""), "check": CHECK_VERSION}
+    if settings.recipe.white.value:
+        notes["white_level"] = settings.recipe.white.value
+    return notes
 
 
 def splits_of(sources: list[Manifest], split: str | None, holdout: Holdout) -> list[str]:

@@ -140,6 +140,11 @@ class Division:
         ]
 
     @property
+    def count(self) -> int:
+        """The rows that are chosen for any split."""
+        return sum(share.count for share in self.shares)
+
+    @property
     def is_chosen(self) -> Array:
         return self._sides < _LEFT_OUT
 

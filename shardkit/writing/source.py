@@ -1,24 +1,35 @@
 """Fetch and check the images, and any masks, of some rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain, count
+from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
 from shardkit.errors import Fault
 from shardkit.images import Recipe
-from shardkit.images.common import Mask, Shape, Stored
+from shardkit.images.common import RAW, Mask, Shape, Stored
 from shardkit.manifest import Manifest
 from shardkit.manifest.places import file_names
 from shardkit.shards import Records, parts_of
 from shardkit.storage import Root
 from shardkit.writing.spool import Fields
 
-_BATCH_BYTES = 1_500_000
+_BATCH_BYTES = 1_000_000
 
 Sample = Stored | tuple[bytes, Shape, Mask]
 Outcomes = Iterator[tuple[int, Sample | Fault]]
+
+
+@dataclass
+class FileBatch:
+    """Files as they were read, and the rows whose files could not be."""
+
+    positions: list[int] = field(default_factory=list)
+    images: list[bytes] = field(default_factory=list)
+    masks: list[bytes] = field(default_factory=list)
+    shapes: list[Shape | None] | None = None  # where the images need no check
+    faults: dict[int, Fault] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -27,57 +38,80 @@ class Source:
     drop_prefix: str | None
     has_masks: bool
     shards: Records | None  # where the manifest is a dataset
+    is_checked: bool  # that dataset's images have passed today's check
     witnesses: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Source":
-        shards = manifest.stored.shards.records() if manifest.stored else None
-        return cls(manifest.root, manifest.drop_prefix, manifest.census.stored == "mask", shards)
+        stored, has_masks = manifest.stored, manifest.census.stored == "mask"
+        shards = stored.shards.records() if stored else None
+        return cls(manifest.root, manifest.drop_prefix, has_masks, shards, bool(stored and stored.is_checked))
 
     def samples(self, fields: Fields, recipe: Recipe) -> Outcomes:
-        """Yield (position, sample or fault) in any order. The read is the existence check."""
-        if self.shards:
-            return self._stored(self.shards, fields.keys, recipe)
-        return self._pairs(fields, recipe) if self.has_masks else self._images(fields.paths, recipe)
+        """Yield (position, sample or fault) in any order."""
+        return chain.from_iterable(self._checked(batch, recipe) for batch in self.files(fields))
 
-    def _images(self, paths: list[bytes], recipe: Recipe) -> Outcomes:
-        positions, files, held = [], [], 0
+    def _checked(self, batch: FileBatch, recipe: Recipe) -> Outcomes:
+        samples: Iterator[Sample | Fault]
+        if self.has_masks:
+            samples = recipe.with_masks(batch.images, batch.shapes, batch.masks)
+        else:
+            samples = recipe.apply(batch.images, batch.shapes)
+        return chain(batch.faults.items(), zip(batch.positions, samples, strict=True))
+
+    def files(self, fields: Fields) -> Iterator[FileBatch]:
+        """Yield the rows' files in any order, in batches of bounded size. The read is the existence check."""
+        if self.shards:
+            return self._stored(self.shards, fields.keys)
+        return self._pairs(fields) if self.has_masks else self._images(fields.paths)
+
+    def _images(self, paths: list[bytes]) -> Iterator[FileBatch]:
+        batch, held = FileBatch(), 0
         for at, data in self.root.read(file_names(paths, self.drop_prefix), self.witnesses):
             if not isinstance(data, bytes):
-                yield at, data
+                batch.faults[at] = data
                 continue
-            positions.append(at)
-            files.append(data)
+            batch.positions.append(at)
+            batch.images.append(data)
             held += len(data)
             if held > _BATCH_BYTES:
-                yield from zip(positions, recipe.apply(files), strict=True)
-                positions, files, held = [], [], 0
-        yield from zip(positions, recipe.apply(files), strict=True)
+                yield batch
+                batch, held = FileBatch(), 0
+        yield batch
 
-    def _pairs(self, fields: Fields, recipe: Recipe) -> Outcomes:
+    def _pairs(self, fields: Fields) -> Iterator[FileBatch]:
         names = file_names(list(chain.from_iterable(zip(fields.paths, fields.labels, strict=True))), self.drop_prefix)
         waiting: dict[int, bytes | Fault] = {}
+        batch, held = FileBatch(), 0
         for at, data in self.root.read(names, self.witnesses):
             waiting[at] = data
-            if at ^ 1 not in waiting:
+            row = at // 2
+            if 2 * row not in waiting or 2 * row + 1 not in waiting:
                 continue
-            image, mask = waiting.pop(at & ~1), waiting.pop(at | 1)
+            image, mask = waiting.pop(2 * row), waiting.pop(2 * row + 1)
             if isinstance(image, Fault) or isinstance(mask, Fault):
-                yield at // 2, image if isinstance(image, Fault) else Fault.MASK_MISSING
-            else:
-                yield at // 2, recipe.with_mask(image, None, mask)
+                batch.faults[row] = image if isinstance(image, Fault) else Fault.MASK_MISSING
+                continue
+            batch.positions.append(row)
+            batch.images.append(image)
+            batch.masks.append(mask)
+            held += len(image) + len(mask)
+            if held > _BATCH_BYTES:
+                yield batch
+                batch, held = FileBatch(), 0
+        yield batch
 
-    def _stored(self, shards: Records, keys: list[bytes], recipe: Recipe) -> Outcomes:
-        """The images were decoded when they were stored, and their CRCs show that they are the same."""
-        positions = count()
+    def _stored(self, shards: Records, keys: list[bytes]) -> Iterator[FileBatch]:
+        """An image that was checked when it was stored needs no check again: its CRC shows that it is the same."""
+        done = 0
         for entries, records in shards.sweep(np.frombuffer(bytes.fromhex(b"".join(keys).decode()), shards.entry)):
-            files, shapes = (
-                parts_of(records, entries, "image"),
-                entries[["format", "height", "width", "channels"]].tolist(),
-            )
-            made: Iterator[Sample | Fault] = (
-                map(recipe.with_mask, files, shapes, parts_of(records, entries, "mask"))
-                if self.has_masks
-                else recipe.apply(files, shapes)
-            )
-            yield from ((next(positions), sample) for sample in made)
+            batch = FileBatch(list(range(done, done + len(entries))), parts_of(records, entries, "image"))
+            if self.has_masks:
+                batch.masks = parts_of(records, entries, "mask")
+            shapes = entries[["format", "height", "width", "channels"]].tolist()
+            if self.is_checked:
+                batch.shapes = shapes
+            elif (entries["format"] == RAW).any():  # bare pixels say nothing of their shape
+                batch.shapes = [shape if shape[0] == RAW else None for shape in shapes]
+            done += len(entries)
+            yield batch

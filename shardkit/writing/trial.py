@@ -11,7 +11,7 @@ from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.manifest.places import file_names
 from shardkit.writing.gather import REJECT
-from shardkit.writing.rejects import too_many
+from shardkit.writing.rejects import stop_if_fatal, too_many
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Selection, Spool
 
@@ -43,6 +43,10 @@ class Trial:
         return file_names(good, source.drop_prefix)
 
 
+def _chosen(faults: dict[int, Fault], is_chosen: Array) -> Array:
+    return np.array([(row, fault) for row, fault in faults.items() if is_chosen[row]], REJECT)
+
+
 def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
     """Read a few images of each manifest; more if none is good. The good ones become its witnesses."""
     trial, started, tried = Trial([]), time.process_time(), 0
@@ -59,6 +63,7 @@ def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
         for some in [*tries, *([] if chosen is None else [scattered(start, stop, 64)])] if rows else ():
             for selection in spool.select(some[~np.isin(some, list(faults))]):
                 witnesses += trial.take(source, selection, recipe, faults)
+            stop_if_fatal(spool, _chosen(faults, is_chosen), recipe.white.value)
             if witnesses:
                 break
         tried += len(witnesses) + len(faults)
@@ -68,6 +73,6 @@ def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
     # Without a witness a missing file cannot be told from an outage.
     for faults, is_all in hopeless:
         if not is_all or not trial.sizes:
-            raise too_many(spool, np.array([pair for pair in faults.items() if is_chosen[pair[0]]], REJECT), None)
+            raise too_many(spool, _chosen(faults, is_chosen), None)
     trial.seconds_per_row = (time.process_time() - started) / tried
     return trial

@@ -55,6 +55,7 @@ class Pool(ExitStack):
         """Bring up the workers, without waiting for them."""
         if self._submit or not all(store.is_shareable for store in self._stores):
             return
+        self.callback(setattr, self, "_submit", None)  # so that it can start again
         if self._cluster:
             from shardkit.writing.cluster import connected
 

@@ -1,0 +1,200 @@
+"""Images and masks whose samples do not have 8 bits."""
+
+import io
+import json
+import tarfile
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import shardkit
+from helpers import cli, encoded, lay, pixels, tree, write
+from odd_images import chunk
+from shardkit.errors import UnclearDepth, UsageError
+from shardkit.writing import plan
+from test_crashes import crashing
+
+RAMP = np.linspace(0, 1, 4096).reshape(32, 128)
+CLASSES = np.tile(np.arange(4), (4, 1))
+
+
+def ramp(top, kind=np.uint16):
+    return (RAMP * top).astype(kind)
+
+
+def by_opencv(extension, values):
+    return cv2.imencode(extension, values[:, :, ::-1] if values.ndim == 3 else values)[1].tobytes()
+
+
+def pnm(values, maximum):
+    header = f"P{5 if values.ndim == 2 else 6}\n# a comment, 7\n{values.shape[1]} {len(values)}\n{maximum}\n"
+    return header.encode() + values.astype(">u2" if maximum > 255 else "u1").tobytes()
+
+
+def listed(folder, files):
+    """Lay out files under a list, in their order. An array becomes a TIFF."""
+    files = [data if isinstance(data, bytes) else encoded(data, "TIFF") for data in files]
+    names = {f"{number}.png": data for number, data in enumerate(files)}
+    return lay(folder, names | {"m.txt": "\tx\n".join([*names, ""])}) / "m.txt"
+
+
+def stored(out, split=None):
+    samples = sorted(shardkit.open(out, split), key=lambda sample: sample.row)
+    return [np.asarray(Image.open(io.BytesIO(sample.image))) for sample in samples]
+
+
+def scaled(values, white):
+    return np.rint(values.astype(float).clip(0, white) * 255 / white)
+
+
+@pytest.mark.parametrize(
+    ("values", "white"),
+    [
+        (ramp(255), 255),
+        (ramp(1000), 1023),
+        (ramp(4095), 4095),
+        (ramp(65535), 65535),
+        (ramp(200, np.int32), 255),
+        (ramp(1.02, np.float32), 1),
+        (ramp(255, np.float32), 255),
+    ],
+    ids=range(7),
+)
+def test_the_white_level_comes_from_the_values(tmp_path, out, values, white):
+    report = write(listed(tmp_path, [values]), out)
+    assert report.white_level == shardkit.open(out).white_level == white
+    assert f"{white} is white" in str(report)
+    assert np.abs(stored(out)[0] - scaled(values, white)).max() <= 0.5
+
+
+@pytest.mark.parametrize("extension", [".png", ".tiff", ".ppm"])
+@pytest.mark.parametrize("top", [255, 4095, 65535])
+def test_deep_colour_keeps_its_levels(tmp_path, out, extension, top):
+    values = np.dstack([ramp(top), ramp(top)[::-1], ramp(top // 2)])
+    write(listed(tmp_path, [by_opencv(extension, values)]), out)
+    np.testing.assert_array_equal(stored(out)[0], scaled(values, top))
+
+
+def test_deep_colour_is_turned_upright_and_laid_on_white(tmp_path, out):
+    values, tags = np.dstack([ramp(255), ramp(200), ramp(100), np.where(RAMP < 0.5, 65535, 0)]), Image.Exif()
+    tags[0x0112] = 6
+    data = cv2.imencode(".png", values[:, :, [2, 1, 0, 3]].astype(np.uint16))[1].tobytes()
+    write(listed(tmp_path, [data[:33] + chunk(b"eXIf", tags.tobytes()[6:]) + data[33:]]), out)
+    np.testing.assert_array_equal(stored(out)[0], np.rot90(np.where(values[:, :, 3:], values[:, :, :3], 255), -1))
+
+
+@pytest.mark.parametrize("maximum", [20, 4095])
+def test_a_file_that_says_what_white_is_needs_no_level(tmp_path, out, maximum):
+    values = ramp(maximum // 5)
+    assert (
+        write(listed(tmp_path, [pnm(values, maximum), pnm(np.dstack([values] * 3), maximum)]), out).white_level is None
+    )
+    assert all(np.abs(np.atleast_3d(image)[:, :, 0] - scaled(values, maximum)).max() <= 1 for image in stored(out))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_one_scale_holds_for_a_whole_run_wherever_its_deep_images_are(tmp_path, out, workers):
+    files = [encoded(pixels(number)) for number in range(300)]
+    files[17], files[140], files[299] = ramp(255), ramp(256), ramp(900)
+    report = write(listed(tmp_path, files), out, workers=workers)
+    assert (report.written, report.white_level, report.resumed) == (300, 1023, False)
+    assert [stored(out)[row].max() for row in (17, 140, 299)] == [64, 64, 224]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [ramp(255), ramp(4095), ramp(1, np.float32), ramp(5, np.float32), ramp(900, np.int32) - 400, ramp(10**6, np.int32)],
+    ids=["8 bits", "12 bits", "floats", "floats up to 5", "negative", "20 bits"],
+)
+def test_an_unclear_scale_is_refused_with_an_option_that_works(tmp_path, out, odd):
+    manifest = listed(tmp_path, [ramp(65535), odd])
+    done = cli("write", manifest, out)
+    assert done.returncode == 1
+    assert "m.txt, line 2: '1.png'" in done.stderr and "--white-level" in done.stderr
+    assert json.loads(cli("write", manifest, out, "--white-level", 4095, "--json").stdout)["white_level"] == 4095
+    assert np.abs(stored(out)[1] - scaled(odd, 4095)).max() <= 0.5
+
+
+def test_later_runs_keep_the_datasets_scale(tmp_path, out):
+    write(listed(tmp_path / "train", [ramp(4095)]), out)
+    write(listed(tmp_path / "val", [ramp(1000)]), out, split="val")
+    write(listed(tmp_path / "more", [ramp(1000)]), out, append=True)
+    assert stored(out, "val")[0].max() == stored(out)[1].max() == 62
+    with pytest.raises(UnclearDepth, match="With 4095 as white"):
+        write(listed(tmp_path / "bright", [ramp(5000)]), out, append=True)
+
+
+def test_a_crash_at_every_step_ends_on_the_same_scale(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "ROUND_ROWS", 10)
+    files = [encoded(pixels(number)) for number in range(30)]
+    files[3] = ramp(4095)
+    manifest, options = listed(tmp_path, files), {"shard_size": 5, "shuffle": False, "workers": 1}
+    write(manifest, tmp_path / "expected", **options)
+    for after in range(0, 200, 3):
+        out = tmp_path / f"out{after}"
+        has_crashed = crashing(after, lambda out=out: write(manifest, out, **options))
+        write(manifest, out, **options)
+        assert tree(out) == tree(tmp_path / "expected"), after
+        if not has_crashed:
+            break
+    assert not has_crashed
+
+
+def test_preprocess_asks_for_the_level_unless_the_image_settles_it():
+    data = by_opencv(".png", ramp(1000))
+    with pytest.raises(UsageError, match="white_level="):
+        shardkit.preprocess(data)
+    assert shardkit.preprocess(data, white_level=4095).max() == 62
+    assert shardkit.preprocess(by_opencv(".png", ramp(65535))).max() == 255
+
+
+@pytest.mark.parametrize("level", [0, -1, float("nan"), float("inf"), "4095", True])
+def test_a_level_that_makes_no_sense_is_refused(corpus, out, level):
+    with pytest.raises(UsageError, match="--white-level must be a number above 0"):
+        write(corpus.manifest, out, white_level=level)
+
+
+def test_adopted_shards_are_read_on_one_scale(tmp_path, out):
+    def shard(name, top):
+        with tarfile.open(tmp_path / name, "w") as archive:
+            for member, data in ("a.png", by_opencv(".png", ramp(top))), ("a.txt", b"x"):
+                info = tarfile.TarInfo(member)
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+
+    def brightest():
+        return [int(batch["image"].max()) for batch in shardkit.open(tmp_path).batches(1, shuffle=False)]
+
+    shard("1.tar", 4095), shard("2.tar", 1000)
+    shardkit.index(tmp_path)
+    write(tmp_path, out)
+    assert brightest() == [image.max() for image in stored(out)] == [255, 62]
+    shard("3.tar", 65535)
+    with pytest.raises(UnclearDepth, match=r"3\.tar, record 0"):
+        shardkit.index(tmp_path)
+    shardkit.index(tmp_path, white_level=65535)
+    assert brightest() == [16, 4, 255]
+
+
+def four_bit_tiff():
+    data = encoded((CLASSES[:, ::2] << 4 | CLASSES[:, 1::2]).astype(np.uint8), "TIFF")
+    data = data.replace(b"\0\1\4\0\1\0\0\0\2\0", b"\0\1\4\0\1\0\0\0\4\0")  # the width
+    return data.replace(b"\2\1\3\0\1\0\0\0\x08\0", b"\2\1\3\0\1\0\0\0\4\0")  # the bits
+
+
+MASKS = {
+    **{f"PGM up to {maximum}": pnm(CLASSES, maximum) for maximum in (3, 20, 254, 255, 300, 65535)},
+    **{f"PPM up to {maximum}": pnm(np.dstack([CLASSES] * 3), maximum) for maximum in (20, 1000, 65535)},
+    **{f"16-bit RGB {end}": by_opencv(end, np.dstack([CLASSES] * 3).astype(np.uint16)) for end in (".png", ".tiff")},
+    "PGM as text": b"P2 4 4 20 " + b"0 1 2 3\n" * 4,
+    "4-bit TIFF": four_bit_tiff(),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_keeps_its_own_values(tmp_path, out, name):
+    lay(tmp_path, {"a.png": pixels(0, 4, 4), "b.png": MASKS[name], "m.txt": "a.png\tb.png\n"})
+    write(tmp_path / "m.txt", out)
+    np.testing.assert_array_equal(next(iter(shardkit.open(out).batches(1)))["mask"][0], CLASSES)
