@@ -3,7 +3,8 @@
 
     benchmark.py FOLDER [SUITE[:REPEATS]...]
 
-Corpora are generated in FOLDER and kept for the next run. Needs Linux and the `dev` extra,
+Corpora are generated in FOLDER and kept for the next run. The corpus `real` is
+used where SHARDKIT_REAL_DATA names the public data. Needs Linux and the `dev` extra,
 and then: pip install matplotlib; pip install --no-deps litdata lightning-utilities tifffile
 """
 

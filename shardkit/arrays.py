@@ -96,6 +96,6 @@ def hashes(texts: Iterable[str]) -> Array:
 
 def scattered(start: int, stop: int, count: int, seed: object = "trial") -> Array:
     """Pick about `count` ascending numbers, one from each equal stretch, at a place that follows no pattern."""
-    edges = np.unique(np.linspace(start, stop, count + 1).astype(np.int64))
+    edges = np.linspace(start, stop, min(count, stop - start) + 1).astype(np.int64)
     picks: Array = edges[:-1] + (scramble(edges[:-1], seed) % np.diff(edges).astype(np.uint64)).astype(np.int64)
     return picks

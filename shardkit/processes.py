@@ -42,6 +42,11 @@ def start_interpreter(
     )
 
 
+def keep_freed_memory() -> None:
+    """Do as the MALLOC settings would, in a process that has started: glibc keeps as much as it has seen freed."""
+    bytes(30_000_000)
+
+
 def die_with(parent: int) -> None:
     """Leave Ctrl-C to the parent, and exit as soon as the parent is gone, however it went."""
 

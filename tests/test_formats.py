@@ -13,7 +13,7 @@ import shardkit
 from helpers import cli, write
 from shardkit.formats import FORMATS
 from shardkit.formats.common import Samples
-from shardkit.images.common import JPEG
+from shardkit.images.common import JPEG, SHAPE
 
 
 def examples(tf, files):
@@ -81,7 +81,7 @@ SIZES = st.one_of(st.integers(0, 600), st.sampled_from([16383, 16384, 2**21]))
 
 
 def one_sample(row, path, label, image, side=1):
-    return Samples(np.array([row]), [path], [label], None, [image], [(JPEG, side, side, 1)])
+    return Samples(np.array([row]), [path], [label], None, [image], np.array([(JPEG, side, side, 1)], SHAPE))
 
 
 @settings(max_examples=60)

@@ -17,6 +17,7 @@ from helpers import lay, rejects, write
 from odd_images import chunk, odd_jpeg, odd_png
 from shardkit.errors import Fault
 from shardkit.images import Recipe, jpeg, jpeg_batches
+from shardkit.images.common import JPEG
 
 SIZES = {"small": (800, (1, 40), (1, 200)), "large": (24, (500, 1400), (500, 2000))}
 
@@ -90,7 +91,11 @@ def test_a_batch_clears_only_files_that_the_single_check_passes_unchanged():
     files = [odd_jpeg(pick, pick.randint(1, 30), pick.randint(1, 60))[0] for _ in range(4000)]
     files += [files[0][:size] for size in range(40)]
     pick.shuffle(files)
-    cleared = [(data, shape) for data, shape in zip(files, jpeg_batches.cleared(files), strict=True) if shape]
+    cleared = [
+        (data, shape)
+        for data, shape in zip(files, jpeg_batches.cleared(files).tolist(), strict=True)
+        if shape[0] == JPEG
+    ]
     assert len(cleared) > 100
     assert [jpeg.check(data) for data, _ in cleared] == cleared
 

@@ -35,6 +35,11 @@ class Bench:
     def out(self) -> Path:
         return self.folder / "out"
 
+    @property
+    def crops(self) -> list[str]:
+        """The corpora behind the headline figures: the real one too, where its files are at hand."""
+        return ["real", "crops"] if os.environ.get("SHARDKIT_REAL_DATA") else ["crops"]
+
     def rows(self, count: int) -> int:
         return max(1, int(count * self.scale))
 

@@ -11,7 +11,7 @@ from bench.reading import stored
 
 
 def five_million(bench: Bench) -> Path:
-    manifest = bench.corpus("words", bench.rows(300_000))
+    manifest = bench.corpus(bench.crops[0], bench.rows(300_000))
     folder = Path(f"{manifest.parent}-5M")
     run([*SHARDKIT, "write", repeated(manifest, bench.rows(5_000_000)), folder])
     return folder
@@ -39,7 +39,7 @@ def info(bench: Bench) -> None:
 
 def verify(bench: Bench) -> None:
     for folder, prepare in (
-        (stored(bench, "words", "tfrecord"), warm),
+        (stored(bench, bench.crops[0], "tfrecord"), warm),
         (five_million(bench), warm),
         (five_million(bench), chill),
     ):
@@ -57,7 +57,7 @@ def verify(bench: Bench) -> None:
         }
         titles |= {"plain": "`TFRecordDataset`, batched, less its import"}
         bench.race(
-            f"Verify {count:,} `words`" + ", cold" * (prepare is chill),
+            f"Verify {count:,} `{bench.crops[0]}`" + ", cold" * (prepare is chill),
             "samples/s",
             {title: partial(rate, name) for name, title in titles.items()},
         )

@@ -7,7 +7,8 @@ from bench.harness import SHARDKIT, Bench, files_of, peer, run, warm
 from bench.remote import far_store
 
 # Rows, then height, width and channels of a batch, then epochs.
-CORPORA = {"words": (300_000, 32, 100, 1, 1), "lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 3)}
+CORPORA = dict.fromkeys(("real", "crops"), (300_000, 32, 100, 1, 1))
+CORPORA |= {"lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 3)}
 CORPORA |= {"png": (100_000, 32, 100, 1, 2), "masks": (5000, 224, 224, 3, 2), "few-words": (10_000, 48, 160, 1, 10)}
 METHODS = ("tf_dataset", "torch_loader", "batches")
 TITLES = {name: f"`{name}`" for name in METHODS} | {
@@ -60,7 +61,8 @@ def _race(bench: Bench, kind: str, *entries: str, note: str = "") -> None:
 
 
 def read(bench: Bench) -> None:
-    _race(bench, "words", *METHODS, "tf-tuned", "lmdb", "litdata", "webdataset")
+    for kind in bench.crops:
+        _race(bench, kind, *METHODS, "tf-tuned", "lmdb", "litdata", "webdataset")
 
 
 def read_small(bench: Bench) -> None:
@@ -75,7 +77,7 @@ def read_kinds(bench: Bench) -> None:
 def read_raw(bench: Bench) -> None:
     _race(
         bench,
-        "words",
+        bench.crops[0],
         "tf_dataset:raw",
         "batches:raw",
         "torch_loader:raw",
@@ -95,14 +97,16 @@ def read_photos(bench: Bench) -> None:
 
 
 def batch_size(bench: Bench) -> None:
-    folder = stored(bench, "words", "tfrecord")
+    folder = stored(bench, bench.crops[0], "tfrecord")
     for method in METHODS:
-        contenders = {f"batches of {size:,}": partial(_rate, method, folder, "words", size) for size in (64, 4096)}
-        bench.race(f"`{method}` on `words`", "samples/s", contenders)
+        contenders = {
+            f"batches of {size:,}": partial(_rate, method, folder, bench.crops[0], size) for size in (64, 4096)
+        }
+        bench.race(f"`{method}` on `{bench.crops[0]}`", "samples/s", contenders)
 
 
 def waiting(bench: Bench) -> None:
-    folder = stored(bench, "words", "tfrecord")
+    folder = stored(bench, bench.crops[0], "tfrecord")
     print("\nA consumer at 70% of the loader's speed, over 3 epochs\n")
     with far_store(folder):
         for place, location in ("local", folder), ("S3, 20 ms away", "s3://data"):
@@ -116,7 +120,7 @@ def waiting(bench: Bench) -> None:
 
 
 def read_memory(bench: Bench) -> None:
-    _cache(folder := stored(bench, "words", "tfrecord"))
+    _cache(folder := stored(bench, bench.crops[0], "tfrecord"))
     print("\nMemory of all processes after each of ten epochs\n")
     print(f"- `tf_dataset`: {run(peer('read_probes', 'memory', 'tf_dataset', folder))}", end="", flush=True)
 

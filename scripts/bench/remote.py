@@ -59,20 +59,26 @@ def _digest(bench: Bench) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(bench.out.glob("*.tfrecord")))).hexdigest()
 
 
-def store(bench: Bench) -> None:
-    manifest, rows = _lines(bench)
+def _store_race(bench: Bench, kind: str, protocol: str) -> None:
+    manifest = repeated(bench.corpus(kind, bench.rows(300_000)), rows := bench.rows(50_000))
     timed = partial(rate, bench, rows=rows, prepare=partial(warm, images_of(manifest)))
     with far_store(manifest.parent) as url:
-        for name, root in ("S3", "s3://data"), ("HTTP", f"{url}/data"):
-            command = ours(bench, manifest, "--root", root)
-            contenders = {"`shardkit write`": partial(timed, command)}
-            if name == "S3":
-                contenders["tuned s3fs"] = partial(timed, peer("remote_peers", "s3fs", manifest, root, bench.out))
-            contenders["`exists`, then read"] = partial(_serial, bench, manifest, root)
-            bench.race(f"Write {rows:,} `lines` from {name}, 20 ms away", "rows/s", contenders)
-            requests(url)
-            timed(command)
-            print(f"\nRequests an image: {_total(url) / rows:.4f}")
+        root = {"S3": "s3://data", "HTTP": f"{url}/data"}[protocol]
+        command = ours(bench, manifest, "--root", root)
+        contenders = {"`shardkit write`": partial(timed, command)}
+        if protocol == "S3":
+            contenders["tuned s3fs"] = partial(timed, peer("remote_peers", "s3fs", manifest, root, bench.out))
+        contenders["`exists`, then read"] = partial(_serial, bench, manifest, root)
+        bench.race(f"Write {rows:,} `{kind}` from {protocol}, 20 ms away", "rows/s", contenders)
+        requests(url)
+        timed(command)
+        print(f"\nRequests an image: {_total(url) / rows:.4f}")
+
+
+def store(bench: Bench) -> None:
+    for kind in bench.crops:
+        _store_race(bench, kind, "S3")
+    _store_race(bench, bench.crops[0], "HTTP")
 
 
 def check(bench: Bench) -> None:
@@ -155,7 +161,7 @@ def cluster(bench: Bench) -> None:
     from shardkit.writing.plan import TASK_ROWS
 
     manifest, rows = _lines(bench)
-    words = bench.corpus("words", bench.rows(300_000))
+    crops = bench.corpus(bench.crops[0], bench.rows(300_000))
     rate(bench, ours(bench, manifest), rows)
     expected = _digest(bench)
     with far_store(manifest.parent), dask_cluster(bench.folder / "dask") as (address, workers):
@@ -163,15 +169,13 @@ def cluster(bench: Bench) -> None:
         costs = []
         for count in (sizes := (bench.rows(300_000), bench.rows(1_500_000))):
             bench.clear()
-            warm(images_of(words))
+            warm(images_of(crops))
             started = time.perf_counter()
-            busy = footprint(ours(bench, repeated(words, count), "--cluster", address))[1]
+            busy = footprint(ours(bench, repeated(crops, count), "--cluster", address))[1]
             costs.append((busy, time.perf_counter() - started))
         tasks = (sizes[1] - sizes[0]) / TASK_ROWS
         driver, worker = (costs[1][0] - costs[0][0]) / tasks, 2 * (costs[1][1] - costs[0][1]) / tasks
-        print(
-            f"- For a task of {TASK_ROWS:,} local `words`: driver {driver * 1e3:.1f} ms, worker {worker * 1e3:.0f} ms"
-        )
+        print(f"- For a task of {TASK_ROWS:,} local crops: driver {driver * 1e3:.1f} ms, worker {worker * 1e3:.0f} ms")
         print(f"- So the driver is the limit at {worker / driver:.0f} workers")
         command = list(map(str, ours(bench, manifest, "--root", "s3://data", "--cluster", address)))
         print(f"- {rows:,} `lines` from S3: {rate(bench, command, rows):,.0f} rows/s")

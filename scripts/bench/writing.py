@@ -18,15 +18,8 @@ PEERS = {
 
 
 def ours(bench: Bench, manifest: Path | str, *options: str | Path) -> Command:
-    return [
-        *SHARDKIT,
-        "write",
-        manifest,
-        bench.out,
-        "--quiet",
-        *["--labels", "text"] * ("photos" in str(manifest)),
-        *options,
-    ]
+    labels = ["--labels", "text"] if "photos" in str(manifest) else []  # its labels are numbers
+    return [*SHARDKIT, "write", manifest, bench.out, *labels, *options]
 
 
 def rate(bench: Bench, command: Command, rows: int, prepare: Callable[[], None] = lambda: None) -> float:
@@ -35,13 +28,18 @@ def rate(bench: Bench, command: Command, rows: int, prepare: Callable[[], None] 
     return rows / seconds(command)
 
 
-def _race(bench: Bench, kind: str, count: int, format: str, peers: list[str], cache: str = "warm") -> None:
-    manifest = bench.corpus(kind, rows := bench.rows(count))
+def _race(
+    bench: Bench, kind: str, count: int, peers: list[str], format: str = "tfrecord", cache: str = "warm", times: int = 1
+) -> None:
+    """Race on a corpus of `count` files, which the manifest lists `times` over."""
+    manifest, rows = bench.corpus(kind, bench.rows(count)), bench.rows(count) * times
     prepare = partial({"warm": warm, "cold": chill}[cache], images_of(manifest))
+    if times > 1:
+        manifest = repeated(manifest, rows)
     commands = {"`shardkit write`": ours(bench, manifest, "--format", format)}
-    if (format, cache) == ("tfrecord", "warm"):
+    if (format, cache, times) == ("tfrecord", "warm", 1):
         labels = "text" if kind == "photos" else None
-        call = f"import shardkit; shardkit.write({str(manifest)!r}, {str(bench.out)!r}, labels={labels!r}, quiet=True)"
+        call = f"import shardkit; shardkit.write({str(manifest)!r}, {str(bench.out)!r}, labels={labels!r})"
         commands["`shardkit.write`"] = [sys.executable, "-c", call]
     commands |= {PEERS[name]: peer("write_peers", name, manifest, bench.out) for name in peers}
     contenders = {name: partial(rate, bench, command, rows, prepare) for name, command in commands.items()}
@@ -53,30 +51,40 @@ def _race(bench: Bench, kind: str, count: int, format: str, peers: list[str], ca
 
 
 def write(bench: Bench) -> None:
-    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb", "litdata"])
+    for kind in bench.crops:
+        _race(bench, kind, 300_000, ["tensorflow", "lmdb", "litdata"])
 
 
 def write_cold(bench: Bench) -> None:
-    _race(bench, "words", 300_000, "tfrecord", ["tensorflow", "lmdb"], "cold")
+    for kind in bench.crops:
+        _race(bench, kind, 300_000, ["tensorflow", "lmdb"], cache="cold")
 
 
 def write_tar(bench: Bench) -> None:
-    _race(bench, "words", 300_000, "webdataset", ["webdataset"])
+    for kind in bench.crops:
+        _race(bench, kind, 300_000, ["webdataset"], format="webdataset")
 
 
 def write_small(bench: Bench) -> None:
-    _race(bench, "words", 10_000, "tfrecord", ["tensorflow", "lmdb"])
+    for kind in bench.crops:
+        _race(bench, kind, 10_000, ["tensorflow", "lmdb"])
+
+
+def write_large(bench: Bench) -> None:
+    for kind in bench.crops:
+        _race(bench, kind, 300_000, ["tensorflow", "lmdb"], times=10)
 
 
 def write_others(bench: Bench) -> None:
-    for kind, count in ("lines", 100_000), ("photos", 5000):
-        _race(bench, kind, count, "tfrecord", ["tensorflow", "lmdb"])
+    for kind, count in ("words", 300_000), ("lines", 100_000), ("photos", 5000):
+        _race(bench, kind, count, ["tensorflow", "lmdb"])
 
 
 def write_kinds(bench: Bench) -> None:
-    _race(bench, "png", 100_000, "tfrecord", ["tensorflow", "lmdb"])
-    _race(bench, "masks", 5000, "tfrecord", ["masks"])
-    manifest = bench.corpus("words", rows := bench.rows(300_000))
+    _race(bench, "png", 100_000, ["tensorflow", "lmdb"])
+    _race(bench, "pages", 1000, ["tensorflow", "lmdb"])
+    _race(bench, "masks", 5000, ["masks"])
+    manifest = bench.corpus(kind := bench.crops[0], rows := bench.rows(300_000))
     if not (folder := Path(f"{manifest.parent}-database")).exists():
         run(["taskset", "1", *peer("write_peers", "lmdb", manifest, folder)])
     commands = {
@@ -85,11 +93,11 @@ def write_kinds(bench: Bench) -> None:
     }
     prepare = partial(warm, [str(folder / "0/data.mdb")])
     contenders = {name: partial(rate, bench, command, rows, prepare) for name, command in commands.items()}
-    bench.race(f"Write {rows:,} `words` from LMDB", "rows/s", contenders)
+    bench.race(f"Write {rows:,} `{kind}` from LMDB", "rows/s", contenders)
 
 
 def write_scale(bench: Bench) -> None:
-    small = bench.corpus("words", bench.rows(300_000))
+    small = bench.corpus(bench.crops[0], bench.rows(300_000))
     sizes = bench.rows(300_000), bench.rows(1_500_000)
     found: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in sizes}
     for _ in range(bench.repeats):
@@ -113,9 +121,9 @@ def startup(bench: Bench) -> None:
     print("\nStart-up\n")
     for name, command in (
         ("--help", [*SHARDKIT, "--help"]),
-        ("write, 100 rows", ours(bench, bench.corpus("words", 100))),
+        ("write, 100 rows", ours(bench, bench.corpus(bench.crops[0], 100))),
     ):
         print(f"- {name}: {1 / statistics.median(rate(bench, command, 1) for _ in range(2 * bench.repeats + 1)):.2f} s")
 
 
-SUITES = [write, write_cold, write_tar, write_small, write_others, write_kinds, write_scale, startup]
+SUITES = [write, write_cold, write_tar, write_small, write_large, write_others, write_kinds, write_scale, startup]

@@ -1,10 +1,12 @@
 """What the formats share. They frame a column at a time, so that the loop over samples runs in C."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from shardkit.arrays import Array
-from shardkit.images.common import Shape
+from shardkit.images.common import SHAPE, Shape
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -16,7 +18,7 @@ class Samples(NamedTuple):
     labels: list[bytes]
     class_ids: list[int] | None
     images: Sequence[bytes]
-    shapes: Sequence[Shape]
+    shapes: Array
     masks: Sequence[bytes] | None = None  # the labels are then their paths
 
 
@@ -40,6 +42,16 @@ class Memo(dict[Key, Value]):
 
     def of(self, keys: Iterable[Key]) -> list[Value]:
         return list(map(self.__getitem__, keys))
+
+
+def packed(shapes: Array) -> list[bytes]:
+    """Return each shape as bytes, which make a cheaper key than a tuple."""
+    keys: list[bytes] = shapes.view(f"V{shapes.itemsize}").tolist()
+    return keys
+
+
+def unpacked(key: bytes) -> Shape:
+    return cast(Shape, np.frombuffer(key, SHAPE).item())
 
 
 def joined(*columns: Iterable[bytes]) -> Iterator[bytes]:

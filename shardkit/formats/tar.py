@@ -8,8 +8,8 @@ from operator import itemgetter
 import numpy as np
 
 from shardkit.arrays import Array, lengths
-from shardkit.formats.common import Framed, Memo, Samples, joined
-from shardkit.images.common import RAW, Shape
+from shardkit.formats.common import Framed, Memo, Samples, joined, packed, unpacked
+from shardkit.images.common import RAW
 
 FOOTER = bytes(1024)
 MASK_EXTENSION = "mask.png"
@@ -36,9 +36,9 @@ def _tail(checksum: int) -> bytes:
 
 
 @Memo
-def _npy_header(shape: Shape) -> bytes:
+def _npy_header(shape: bytes) -> bytes:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape[1:]})
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": unpacked(shape)[1:]})
     return header.getvalue()
 
 
@@ -60,8 +60,8 @@ def frame(samples: Samples, image_extension: str) -> Framed:
     digits = samples.rows[:, None] // 10 ** np.arange(_KEY_DIGITS)[::-1] % 10 + ord("0")
     keys, key_sums = digits.astype(np.uint8).view(f"V{_KEY_DIGITS}").ravel().tolist(), digits.sum(axis=1)
     images = samples.images
-    if samples.shapes[0][0] == RAW:
-        images = list(joined(_npy_header.of(samples.shapes), images))
+    if samples.shapes["format"][0] == RAW:
+        images = list(joined(_npy_header.of(packed(samples.shapes)), images))
     if samples.masks is not None:
         label = _member(keys, key_sums, MASK_EXTENSION, samples.masks)
     elif samples.class_ids is None:

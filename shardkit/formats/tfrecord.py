@@ -4,30 +4,27 @@ Protobuf objects would cost more than checking the image does.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from google_crc32c import extend as extend_crc
 from google_crc32c import value as crc32c
 
 from shardkit.arrays import lengths
-from shardkit.formats.common import Framed, Memo, Samples, joined
-from shardkit.images.common import FORMAT_NAMES, Shape
+from shardkit.formats.common import Framed, Memo, Samples, joined, packed, unpacked
+from shardkit.images.common import FORMAT_NAMES
 
 
+@lru_cache(maxsize=1 << 14)
 def _varint(number: int) -> bytes:
-    out = bytearray()
-    while number > 0x7F:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _field(number: int, head: bytes, rest: int = 0) -> bytes:
     """Start a length-delimited field that holds `head` and `rest` more bytes."""
-    return bytes([number << 3 | 2]) + _varint(len(head) + rest) + head
+    return b"%c%b%b" % (number << 3 | 2, _varint(len(head) + rest), head)
 
 
 def _entry(key: bytes, kind: int, head: bytes, rest: int = 0) -> bytes:
@@ -54,15 +51,19 @@ def _class_label(class_id: int) -> bytes:
 
 
 @Memo
-def _description(shape: Shape) -> bytes:
-    form, *sides = shape
+def _description(shape: bytes) -> bytes:
+    form, *sides = unpacked(shape)
     keys = b"image/height", b"image/width", b"image/channels"
     return _entry(b"image/format", 1, FORMAT_NAMES[form].encode()) + b"".join(map(_integer, keys, sides))
 
 
+def _mask(crc: Any) -> Any:
+    """TFRecord's rotation of a CRC, or of an array of them."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
 def masked(crcs: Iterable[int]) -> list[bytes]:
-    values = np.fromiter(crcs, np.uint32)
-    fields: list[bytes] = ((values >> 15 | values << 17) + np.uint32(0xA282EAD8)).astype("<u4").view("V4").tolist()
+    fields: list[bytes] = _mask(np.fromiter(crcs, np.uint32)).astype("<u4").view("V4").tolist()
     return fields
 
 
@@ -74,11 +75,11 @@ def _envelope(size: int) -> tuple[bytes, int]:
     """
     example = _field(1, b"", size)
     length = (len(example) + size).to_bytes(8, "little")
-    return length + masked([crc32c(length)])[0] + example, crc32c(example)
+    return length + _mask(crc32c(length)).to_bytes(4, "little") + example, crc32c(example)
 
 
 def frame(samples: Samples, image_extension: str) -> Framed:
-    columns = [_description.of(samples.shapes), _prefixes(b"image/filename", samples.paths), samples.paths]
+    columns = [_description.of(packed(samples.shapes)), _prefixes(b"image/filename", samples.paths), samples.paths]
     last = samples.labels
     if samples.masks is not None:
         last = list(samples.masks)

@@ -5,6 +5,7 @@ OpenCV and Pillow load on first need: plain crops that keep their bytes need nei
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -66,50 +67,45 @@ class Recipe:
     mask_rule: MaskRule = field(default_factory=MaskRule)
     white: WhiteLevel = field(default_factory=WhiteLevel)
 
-    def apply(self, files: list[bytes], shapes: list[Shape | None] | None = None) -> Iterator[Stored | Fault]:
+    def keeps(self, form: Any, height: Any, width: Any, channels: Any) -> Any:
+        """Say whether a checked image of this shape is stored as it is. It takes numbers, or columns of them."""
+        is_kept = (form == JPEG) | (form == PNG) if self.store == "original" else form == FORMAT_NAMES.index(self.store)
+        if self.channels:
+            is_kept = is_kept & (channels == self.channels)
+        if self.size:
+            is_kept = is_kept & (height == self.size[0]) & (width == (self.size[1] or width))
+        return is_kept & (height * width <= MAX_STORED_PIXELS)
+
+    def apply(self, files: list[bytes], shapes: Array | None = None) -> Iterator[Stored | Fault]:
         """Check image files in full, and yield each as a plain JPEG, a plain PNG or raw pixels.
 
         A plain file that already fits keeps its bytes. `shapes` are given for files that were checked before.
         """
-        shapes = shapes or jpeg_batches.cleared(files)
-        fitting = set(filter(self._fits, set(shapes)))
-        return (
-            (data, shape) if shape and shape in fitting else self._store(data, shape)
-            for data, shape in zip(files, shapes, strict=True)
-        )
+        for data, shape in zip(
+            files, (jpeg_batches.cleared(files) if shapes is None else shapes).tolist(), strict=True
+        ):
+            try:
+                yield self._make(data, shape)[0]
+            except Exception as error:
+                yield fault_of(error)
 
     def with_masks(
-        self, files: list[bytes], shapes: list[Shape | None] | None, mask_files: list[bytes]
+        self, files: list[bytes], shapes: Array, mask_files: list[bytes]
     ) -> Iterator[tuple[bytes, Shape, Mask] | Fault]:
         """As `apply`, for images that each have a mask."""
         from shardkit.images import masks
 
-        for data, shape, mask in zip(files, shapes or jpeg_batches.cleared(files), mask_files, strict=True):
+        for data, shape, mask in zip(files, shapes.tolist(), mask_files, strict=True):
             try:
                 (image, stored), upright_size = self._make(data, shape)
                 yield image, stored, masks.store(mask, self.mask_rule, upright_size, stored[1:3])
             except Exception as error:
                 yield fault_of(error)
 
-    def _store(self, data: bytes, shape: Shape | None) -> Stored | Fault:
-        try:
-            return self._make(data, shape)[0]
-        except Exception as error:
-            return fault_of(error)
-
-    def _fits(self, shape: Shape | None) -> bool:
-        if shape is None:
-            return False
-        form, height, width, channels = shape
-        sizes = None, (height, width), (height, None)
-        is_kept = self.store == FORMAT_NAMES[form] or (self.store == "original" and form not in (RAW, OTHER))
-        return is_kept and self.channels in (None, channels) and self.size in sizes and _can_be_stored(height, width)
-
-    def _make(self, data: bytes, shape: Shape | None) -> tuple[Stored, tuple[int, int]]:
+    def _make(self, data: bytes, known: Shape) -> tuple[Stored, tuple[int, int]]:
         """Return an image as it is stored, and its upright size before any resizing."""
-        if shape is None:
-            data, shape = check(data)
-        if shape and self._fits(shape):
+        data, shape = check(data) if known[0] == OTHER else (data, known)
+        if shape and self.keeps(*shape):
             return (data, shape), shape[1:3]
         from shardkit.images import convert, pixels
 
@@ -132,17 +128,13 @@ class Recipe:
         if self.size:
             height, width = self.size[0], self.size[1] or int(pixels.scaled_width(height, width, self.size[0]))
             check_pixels(height, width, channels)
-        if not _can_be_stored(height, width):
+        if height * width > MAX_STORED_PIXELS:
             raise BadImage(Fault.TOO_MANY_PIXELS)
         if (height, width) == image.shape[:2]:
             return image
         resized = np.empty((height, width, channels), np.uint8)
         pixels.resize_into(image, resized)
         return resized
-
-
-def _can_be_stored(height: int, width: int) -> bool:
-    return height * width <= MAX_STORED_PIXELS
 
 
 def is_out_of_memory(error: Exception) -> bool:

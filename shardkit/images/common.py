@@ -17,6 +17,8 @@ _MAX_SIDE = 10**6  # libpng's limit
 _LARGE_BYTES = 100_000_000
 
 Shape = tuple[int, int, int, int]  # format, height, width, channels
+# The shapes of a batch. One that is still to be found has the format OTHER.
+SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
 Stored = tuple[bytes, Shape]
 # What a check gives: the bytes that passed, which are the file's own unless it needed a lossless repair. With them
 # comes their shape if the image is plain: one that every decoder shows alike, as it is. Any other is converted.

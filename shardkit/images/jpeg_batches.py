@@ -14,7 +14,7 @@ import simplejpeg
 
 from shardkit.arrays import Array, bounds, lengths, pick
 from shardkit.images import jpeg
-from shardkit.images.common import JPEG, Shape
+from shardkit.images.common import JPEG, OTHER, SHAPE
 
 _START_OF_IMAGE, _HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL = 0xFFD8, 0xC4, 0xDB, 0xDD
 _MOST_SEGMENTS = 16
@@ -24,30 +24,41 @@ _ODD, _PASS, _JFIF, _FRAME, _SCAN = range(5)
 _ROLES = np.full(1 << 16, _ODD, np.uint8)  # of each two bytes, as a marker
 _ROLES[0xFF00:][[_HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL, jpeg.COMMENT]] = _PASS
 _ROLES[0xFF00:][[jpeg.APP0, jpeg.BASELINE, jpeg.SCAN]] = _JFIF, _FRAME, _SCAN
+# The lengths with which a segment of each role is stepped over.
+_LEAST_LENGTH = np.array([1, 2, jpeg.JFIF_LENGTH, 2, 1])
+_MOST_LENGTH = np.array([0, 0xFFFF, jpeg.JFIF_LENGTH, 0xFFFF, 0])
 
 
-def _ordinary(files: Sequence[bytes]) -> tuple[Array, Array, Array, Array]:
-    """Return the positions of the files whose header is ordinary, and their heights, widths and channels."""
+def _ordinary(files: Sequence[bytes]) -> Array:
+    """Return the shapes of the files whose header is ordinary."""
     joined, edges = b"".join([*files, bytes(16)]), bounds(lengths(files))
-    byte_at = np.frombuffer(joined, np.uint8)
-    word_at = np.ndarray(len(joined) - 1, ">u2", joined, strides=1)
+    four_bytes_at = np.ndarray(len(joined) - 3, "V4", joined, strides=1)
+
+    def words(places: Array) -> Array:
+        """Return two big-endian numbers of 16 bits from each place."""
+        pairs: Array = four_bytes_at[places].view(">u2").astype(np.int64).reshape(-1, 2).T
+        return pairs
+
     starts, ends = edges[:-1], edges[1:]
-    at = starts + 2  # each file's next segment
+    at = np.where(words(starts)[0] == _START_OF_IMAGE, starts + 2, edges[-1])  # each file's next segment
     frames = np.zeros(len(files), np.int64)
-    is_walking = word_at[starts] == _START_OF_IMAGE
     for _ in range(_MOST_SEGMENTS):
-        roles, sizes = _ROLES[word_at[at]], word_at[at + 2]
-        np.copyto(frames, at, where=is_walking & (roles == _FRAME))
-        is_walking &= (roles == _PASS) | (roles == _FRAME) | ((roles == _JFIF) & (sizes == jpeg.JFIF_LENGTH))
-        is_walking &= (sizes >= 2) & (at + sizes + 2 < ends)
-        if not is_walking.any():
+        markers, sizes = words(at)
+        roles, following = _ROLES[markers], at + sizes + 2
+        moves_on = (_LEAST_LENGTH[roles] <= sizes) & (sizes <= _MOST_LENGTH[roles]) & (following < ends)
+        if not moves_on.any():
             break
-        np.copyto(at, at + sizes + 2, where=is_walking)
-    heights, widths, channels = word_at[frames + 5].astype(np.int64), word_at[frames + 7], byte_at[frames + 9]
-    is_ordinary = (frames > 0) & (_ROLES[word_at[at]] == _SCAN) & (byte_at[at + 4] == channels)
-    is_ordinary &= (byte_at[frames + 4] == 8) & ((channels == 1) | (channels == 3)) & (heights * widths <= _MOST_PIXELS)
-    positions = np.flatnonzero(is_ordinary)
-    return positions, heights[positions], widths[positions], channels[positions]
+        frames = np.where(roles == _FRAME, at, frames)
+        at = np.where(moves_on, following, at)
+    heights, widths = words(frames + 5)
+    byte_at = np.frombuffer(joined, np.uint8)
+    bits, channels, scanned_channels = byte_at[frames + 4], byte_at[frames + 9], byte_at[at + 4]
+    is_ordinary = (frames > 0) & (_ROLES[words(at)[0]] == _SCAN) & (scanned_channels == channels)
+    is_ordinary &= (bits == 8) & ((channels == 1) | (channels == 3)) & (heights * widths <= _MOST_PIXELS)
+    shapes = np.empty(len(files), SHAPE)
+    shapes["format"] = np.where(is_ordinary, JPEG, OTHER)
+    shapes["height"], shapes["width"], shapes["channels"] = heights, widths, channels
+    return shapes
 
 
 def _complained_of(files: list[bytes]) -> list[int]:
@@ -62,10 +73,9 @@ def _complained_of(files: list[bytes]) -> list[int]:
         failed.append(len(done) + len(failed))
 
 
-def cleared(files: Sequence[bytes]) -> list[Shape | None]:
-    """Return the shape of each file that is a sound, ordinary JPEG, and None for any other."""
-    positions, heights, widths, channels = (column.tolist() for column in _ordinary(files))
-    shapes: dict[int, Shape] = dict(zip(positions, zip(repeat(JPEG), heights, widths, channels), strict=True))
-    for at in _complained_of(pick(files, positions)):
-        del shapes[positions[at]]
-    return list(map(shapes.get, range(len(files))))
+def cleared(files: Sequence[bytes]) -> Array:
+    """Return the shape of each file that is a sound, ordinary JPEG. Any other gets the format OTHER."""
+    shapes = _ordinary(files)
+    positions = np.flatnonzero(shapes["format"] == JPEG)
+    shapes["format"][positions[_complained_of(pick(files, positions.tolist()))]] = OTHER
+    return shapes

@@ -151,7 +151,7 @@ def adopt(
 ) -> Index:
     """Write all but the index, and return that. Ids that an earlier adoption gave stay."""
     adoption, earlier = None, Index.load(store)
-    with progress.bar("Checking the shards", quiet) as bar:
+    with progress.Bar("Checking the shards", quiet) as bar:
         for found in _scans(store, list(splits), keys, workers):
             adoption = adoption or _Adoption(store, found, earlier)
             adoption.add(found, splits[found.shard.name])

@@ -23,7 +23,7 @@ from shardkit.errors import BadImage, DatasetError, Fault, ImageTooLarge
 from shardkit.formats import foreign
 from shardkit.formats.foreign import Record
 from shardkit.images import jpeg_batches
-from shardkit.images.common import Shape
+from shardkit.images.common import OTHER, Shape
 from shardkit.images.mask_rule import MaskRule
 from shardkit.indexing import offsets
 from shardkit.indexing.keys import Keys
@@ -82,14 +82,14 @@ class _Samples:
             raise BadImage(fault)
         return {f"{name}_offset": span.start - record.start, f"{name}_length": span.stop - span.start}
 
-    def add(self, number: int, record: Record, image: bytes, shape: Shape | None) -> None:
+    def add(self, number: int, record: Record, image: bytes, shape: Shape) -> None:
         named = (self._bytes(record, self.keys.path) or b"").decode(errors="replace").replace("\0", "")
         path = redact_image(named or record.key or f"{self.name}#{number}")
         try:
             if record.stop - record.start > 2 * MAX_FILE_BYTES:
                 raise BadImage(Fault.FILE_TOO_LARGE)
             facts, label = self._span(record, "image", self.keys.image, Fault.NOT_AN_IMAGE), self._label(record)
-            shape, least_white = (shape, 0) if shape else images.inspect(image)
+            shape, least_white = images.inspect(image) if shape[0] == OTHER else (shape, 0)
             if self.keys.labels == "mask":
                 from shardkit.images import masks
 
@@ -153,7 +153,7 @@ def _scan(store: Store, name: str, keys: Keys, lines: list[str]) -> Scan | None:
             while batch := list(islice(counted, _BATCH)):
                 samples = samples or _Samples(name, data, keys.settled(batch[0], store.locate(name)))
                 files = list(map(samples.image, batch))
-                for at, shape in enumerate(jpeg_batches.cleared(files)):
+                for at, shape in enumerate(jpeg_batches.cleared(files).tolist()):
                     samples.add(len(lines) - len(batch) + at, batch[at], files[at], shape)
             if samples is None:
                 return None

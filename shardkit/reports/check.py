@@ -78,7 +78,7 @@ def _surveyed(spool: Spool, source: int) -> Iterator[tuple[Array, Array, Array]]
 
 def _findings(spool: Spool, report: CheckReport, quiet: bool) -> Iterator[Array]:
     """Count into the report, and yield the rows that are bad or repeated."""
-    with progress.bar("Checking", quiet, len(spool)) as bar:
+    with progress.Bar("Checking", quiet, len(spool)) as bar:
         for source in range(len(spool.manifests)):
             for selection, (found, is_repeat, sizes) in zip(spool.sweep(source), _surveyed(spool, source), strict=True):
                 faults = selection.faults.copy()

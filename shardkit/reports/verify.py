@@ -153,7 +153,7 @@ def verify(
     shards = [shard for name in names for shard in index.shards(name)]
     problems = [problem for name in names for problem in _check_counts(store, index, name)]
     samples, stop = sum(shard.count for shard in shards), threading.Event()
-    with ThreadPoolExecutor(_THREADS) as pool, progress.bar("Verifying", quiet, samples) as bar:
+    with ThreadPoolExecutor(_THREADS) as pool, progress.Bar("Verifying", quiet, samples) as bar:
         try:
             for shard, problem in zip(
                 shards, pool.map(partial(_check, store, _Known(index), stop), shards), strict=True

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import IO
 
 from shardkit.errors import Fault
-from shardkit.storage.files import Attempt, Files
+from shardkit.storage.files import Attempt, Files, one_by_one
 from shardkit.text import IMAGE_EXTENSION
 
 PRIVATE = "__shardkit__"
@@ -23,7 +23,8 @@ class Store(Files):
 
     def ranges(self, ranges: Sequence[Range]) -> list[bytes | Fault]:
         """Read (name, start, stop) ranges, in order. A range is short where its file ends early."""
-        found = dict(self._settle(self._ranges, ranges, ()))
+        runs = self._settle(self._ranges, ranges, ())
+        found = dict(one_by_one(runs))
         return [found[position] for position in range(len(ranges))]
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:

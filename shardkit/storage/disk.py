@@ -5,11 +5,11 @@ import os
 import resource
 import stat
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
 from shardkit.storage.base import Range
@@ -26,6 +26,11 @@ _BATCH = 96  # at least two batches are open at once, and macOS allows 256 files
 _MOST_AHEAD = 12
 _BATCH_BYTES = 2_000_000
 _blocks_read = -1
+
+
+class _Opened(NamedTuple):
+    positions: Sequence[int]  # a range, unless some files of the batch did not open
+    fds: list[int]
 
 
 def _outcome(error: OSError) -> Fault | OSError:
@@ -104,30 +109,34 @@ def _reads_from_disk() -> bool:
     return _blocks_read != before
 
 
-def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[dict[int, int], list[tuple[int, Any]]]:
-    """Return descriptors by position, and the outcomes of the files that did not open."""
-    opened = dict(enumerate(_each(os.open, paths, repeat(_READ)), first))
-    failed = [(position, fd) for position, fd in opened.items() if type(fd) is not int]
-    for position, _ in failed:
-        del opened[position]
+def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[_Opened, list[tuple[int, Any]]]:
+    """Return the files that opened, and the positions and outcomes of the others."""
+    outcomes: list[Any] = _each(os.open, paths, repeat(_READ))
+    opened, failed = _Opened(range(first, first + len(paths)), outcomes), []
+    if set(map(type, outcomes)) != {int}:
+        failed = [(position, fd) for position, fd in enumerate(outcomes, first) if type(fd) is not int]
+        positions = [position for position, fd in enumerate(outcomes, first) if type(fd) is int]
+        opened = _Opened(positions, [outcomes[position - first] for position in positions])
     if advise and hasattr(os, "posix_fadvise"):
-        _each(os.posix_fadvise, opened.values(), repeat(0), repeat(0), repeat(os.POSIX_FADV_WILLNEED))
-    return cast(dict[int, int], opened), failed
+        _each(os.posix_fadvise, opened.fds, repeat(0), repeat(0), repeat(os.POSIX_FADV_WILLNEED))
+    return opened, failed
 
 
-def _read_batch(opened: dict[int, int]) -> Iterator[tuple[int, bytes | Fault | OSError]]:
+def _read_batch(opened: _Opened) -> Iterable[tuple[int, bytes | list[bytes] | Fault | OSError]]:
     """Read small files all at once, and anything else one by one."""
+    positions, fds = opened
     with suppress(OSError):
-        sizes = list(map(os.lseek, opened.values(), repeat(0), repeat(os.SEEK_END)))
+        sizes = list(map(os.lseek, fds, repeat(0), repeat(os.SEEK_END)))
         if sum(sizes) <= _BATCH_BYTES:
-            contents = list(map(os.pread, opened.values(), sizes, repeat(0)))
+            contents = list(map(os.pread, fds, sizes, repeat(0)))
             if list(map(len, contents)) == sizes:
-                return zip(opened, contents, strict=True)
-    return zip(opened, map(_contents, opened.values()), strict=True)
+                is_run = isinstance(positions, range)
+                return [(positions[0], contents)] if is_run else zip(positions, contents, strict=True)
+    return zip(positions, map(_contents, fds), strict=True)
 
 
-def _close_batch(opened: dict[int, int]) -> None:
-    fds = list(opened.values())
+def _close_batch(opened: _Opened) -> None:
+    fds = opened.fds
     if fds and max(fds) - min(fds) == len(fds) - 1:
         os.closerange(min(fds), max(fds) + 1)
     else:
@@ -136,7 +145,7 @@ def _close_batch(opened: dict[int, int]) -> None:
 
 def read_ahead(paths: Sequence[str]) -> Attempt[bytes]:
     """Read in order, while the kernel already fetches the next batches. Four times as fast on a cold disk."""
-    batches: deque[dict[int, int]] = deque()
+    batches: deque[_Opened] = deque()
     # Enough to keep the disk busy while the caller decodes, within half of the descriptors allowed.
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     deepest = _MOST_AHEAD if limit < 0 else min(max(limit // 2 // _BATCH - 1, 1), _MOST_AHEAD)
@@ -165,7 +174,7 @@ def read_spans(folder: str, names: Sequence[str], starts: Sequence[int], sizes: 
         try:
             if failed:
                 return None
-            fds = list(map(dict(zip(distinct, opened.values(), strict=True)).__getitem__, names[piece]))
+            fds = list(map(dict(zip(distinct, opened.fds, strict=True)).__getitem__, names[piece]))
             if _reads_from_disk() and hasattr(os, "posix_fadvise"):
                 _each(os.posix_fadvise, fds, starts[piece], sizes[piece], repeat(os.POSIX_FADV_WILLNEED))
             found += map(os.pread, fds, sizes[piece], starts[piece])

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
+from shardkit.arrays import pick
 from shardkit.errors import Fault, StorageError, UsageError
 from shardkit.text import printable, redact, redact_within
 
@@ -19,7 +20,9 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 Page = tuple[list[tuple[str, int]], str | None]  # names with sizes, and the token of the next page
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
-Attempt = Generator[tuple[int, T | Fault | Exception], None, None]
+# A list holds the good outcomes of a run of positions, from that one on, which spares a disk Python for each file.
+Attempt = Generator[tuple[int, T | list[T] | Fault | Exception], None, None]
+Runs = Iterator[tuple[int, list[T] | Fault]]
 
 # A vanished mount says "no such file", and an expired key says "forbidden".
 _DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
@@ -55,6 +58,14 @@ class Patience:
             )
         time.sleep(min(self._pause * random.uniform(0.5, 1), self._store.patience - waited))
         self._pause = min(self._pause * 2, 5)
+
+
+def one_by_one(runs: Runs[T]) -> Iterator[tuple[int, T | Fault]]:
+    for first, outcome in runs:
+        if isinstance(outcome, Fault):
+            yield first, outcome
+        else:
+            yield from enumerate(outcome, first)
 
 
 class Files(ABC):
@@ -94,11 +105,15 @@ class Files(ABC):
         `witnesses` are sorted names of files known to be good. "Missing" and "forbidden" are
         believed only while the nearest of them can be read.
         """
+        return one_by_one(self.read_runs(names, witnesses))
+
+    def read_runs(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Runs[bytes]:
+        """As `read`, with the contents of neighbouring files in one list, under the position of the first."""
         return self._settle(self._read, names, witnesses)
 
     def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
         """As `read`, with sizes in place of contents."""
-        return self._settle(self._stat, names, witnesses)
+        return one_by_one(self._settle(self._stat, names, witnesses))
 
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
@@ -121,7 +136,7 @@ class Files(ABC):
 
     def _settle(
         self, attempt: Callable[[Sequence[Any]], Attempt[T]], items: Sequence[Any], witnesses: Sequence[str]
-    ) -> Iterator[tuple[int, T | Fault]]:
+    ) -> Runs[T]:
         """Repeat `attempt` on whatever has no reliable answer yet."""
         patience = Patience(self)
         todo: Sequence[int] = range(len(items))
@@ -130,7 +145,7 @@ class Files(ABC):
             settled = bytearray(len(todo))
             doubts: dict[int, Fault] = {}
             cause, streak, first_failure = "", 0, 0.0
-            with closing(attempt([items[position] for position in todo])) as outcomes:
+            with closing(attempt(items if len(todo) == len(items) else pick(items, todo))) as outcomes:
                 for at, outcome in outcomes:
                     if isinstance(outcome, Exception):
                         item = items[todo[at]]
@@ -141,9 +156,16 @@ class Files(ABC):
                             break
                     elif witnesses and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
                         doubts[at] = outcome
-                    else:
+                    elif isinstance(outcome, Fault):
                         settled[at], streak = 1, 0
                         yield todo[at], outcome
+                    else:
+                        run = outcome if isinstance(outcome, list) else [outcome]
+                        settled[at : at + len(run)], streak = b"\1" * len(run), 0
+                        if len(todo) == len(items):
+                            yield at, run
+                        else:  # neighbours in a retry are no neighbours among the items
+                            yield from ((todo[position], [one]) for position, one in enumerate(run, at))
             if doubts and (trouble := self._consult(attempt, witnesses, [items[todo[at]] for at in doubts])):
                 cause = trouble
                 doubted.clear()

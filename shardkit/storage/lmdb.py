@@ -37,4 +37,4 @@ class LmdbFiles(Files):
                     at += 1
 
     def _stat(self, names: Sequence[str]) -> Attempt[int]:
-        return ((at, len(data) if isinstance(data, bytes) else data) for at, data in self._read(names))
+        return ((at, data if isinstance(data, Fault) else len(data)) for at, data in self.read(names))

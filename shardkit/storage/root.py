@@ -8,7 +8,7 @@ from typing import Any
 from shardkit.errors import Fault
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
 from shardkit.storage.base import Store
-from shardkit.storage.files import Files, T
+from shardkit.storage.files import Files, Runs, T, one_by_one
 from shardkit.storage.local import LocalStore
 from shardkit.storage.remote import RemoteStore
 
@@ -68,10 +68,14 @@ class Root:
             for at, outcome in call(store, list(group.values()), [name for place, name in known if place == origin]):
                 yield positions[at], outcome
 
-    def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+    def read_runs(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Runs[bytes]:
         if "://" not in "".join([*names, *witnesses]):
-            return self.store.read(names, witnesses)
-        return self._routed(Files.read, names, witnesses)
+            return self.store.read_runs(names, witnesses)
+        outcomes = self._routed(Files.read, names, witnesses)
+        return ((at, outcome if isinstance(outcome, Fault) else [outcome]) for at, outcome in outcomes)
+
+    def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+        return one_by_one(self.read_runs(names, witnesses))
 
     def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
         if "://" not in "".join([*names, *witnesses]):

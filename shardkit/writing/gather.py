@@ -19,7 +19,9 @@ from shardkit.writing.job import Job, scratch_folder, shard_name
 from shardkit.writing.parts import Checksummed, facts_type
 
 REJECT = np.dtype([("row", "<u4"), ("fault", "u1")])
-_WINDOW_BYTES = {True: 8_000_000, False: 48_000_000}  # on a disk; in a bucket, where each range is a request
+# A window takes a range from each part. On a disk it is no larger than makes that worth a call, to spare the cache.
+_DISK_RANGE_BYTES, _DISK_WINDOW_BYTES = 100_000, 8_000_000
+_BUCKET_WINDOW_BYTES = 48_000_000
 
 
 @dataclass
@@ -102,7 +104,9 @@ def _windows(job: Job, stretches: list[Stretch], rejects: list[Array]) -> Iterat
         if (bad := order["fault"] > 0).any():
             rejects.append(order[bad][["row", "fault"]].astype(REJECT))
             order = order[~bad]
-        window = bounds(order["entry"])[:-1] // _WINDOW_BYTES[job.out.is_local]
+        parts = 1 + int(order["part"].max(initial=0))
+        size = min(parts * _DISK_RANGE_BYTES, _DISK_WINDOW_BYTES) if job.out.is_local else _BUCKET_WINDOW_BYTES
+        window = bounds(order["entry"])[:-1] // size
         for piece in np.split(order, np.flatnonzero(np.diff(window)) + 1):
             if len(piece):
                 yield stretch.round, piece

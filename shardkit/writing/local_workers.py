@@ -5,6 +5,7 @@ Whenever a worker dies, even in the middle of an answer, its pipe ends and that 
 The executors of the standard library and of loky share one pipe, on which they would wait for ever.
 """
 
+import fcntl
 import gc
 import os
 import pickle
@@ -24,16 +25,19 @@ from typing import Any
 import psutil
 
 from shardkit.errors import WorkerDied
-from shardkit.processes import WORKER_ENVIRONMENT, Submit, die_with, start_interpreter
+from shardkit.processes import WORKER_ENVIRONMENT, Submit, die_with, keep_freed_memory, start_interpreter
 from shardkit.storage import Files
 
+_OPEN_FILES = 4096
 
-def _can_fork() -> bool:
+
+def can_fork(stores: Sequence[Files]) -> bool:
     """A fork spares each worker its imports. It is safe on Linux, with no threads but the lease's and BLAS's."""
     has_libraries = sys.modules.keys() & {"cv2", "obstore", "fsspec", "tensorflow", "torch"}
     is_offered = sys.platform == "linux" and hasattr(os, "fork")
     return (
         is_offered
+        and all(store.is_local for store in stores)
         and not has_libraries
         and threading.active_count() <= 2
         and psutil.Process().num_threads() <= 1 + (os.cpu_count() or 1)
@@ -49,16 +53,23 @@ def _answer(call: bytes) -> bytes:
         return pickle.dumps((None, error))
 
 
+def _make_room_for_files(any_fd: int) -> None:
+    """Allow many open files, to read far ahead. In a process with threads, each growth of their table takes 15 ms."""
+    with suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+        os.close(fcntl.fcntl(any_fd, fcntl.F_DUPFD, min(hard, _OPEN_FILES) - 1))
+
+
 def serve(parent: int, calls_fd: int, answers_fd: int) -> None:
     """Answer calls until the driver has gone. This never returns, not even into the code that forked."""
     try:
+        _make_room_for_files(calls_fd)
         die_with(parent)
         os.environ.update(WORKER_ENVIRONMENT)
+        keep_freed_memory()
         gc.freeze()
         gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
-        with suppress(ValueError, OSError):  # to read further ahead
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
         os.set_inheritable(answers_fd, False)  # a program that a task starts must not keep the pipe open
         with open(calls_fd, "rb") as calls, open(answers_fd, "wb") as answers:
             while True:
@@ -132,7 +143,7 @@ def _deaf_children() -> Iterator[None]:
 @contextmanager
 def started(count: int, stores: Sequence[Files]) -> Iterator[tuple[Submit, list[int]]]:
     """Yield a way to submit tasks to new workers, and their process ids. No worker outlives the block."""
-    is_forked = all(store.is_local for store in stores) and _can_fork()
+    is_forked = can_fork(stores)
     dumps: Callable[[Any], bytes] = pickle.dumps
     if not is_forked:
         import cloudpickle  # a store's options may hold functions of the caller's script

@@ -5,10 +5,7 @@ Entries are in key order, in as many runs as memory demands, so any stretch of a
 range from each run.
 """
 
-import struct
-from collections.abc import Collection, Iterator
-from operator import itemgetter
-from typing import IO, cast
+from typing import IO
 
 import google_crc32c
 import numpy as np
@@ -16,26 +13,24 @@ import numpy as np
 from shardkit.arrays import Array, bounds, cache_sized, lengths, pick
 from shardkit.errors import FATAL, Fault
 from shardkit.formats import FORMATS
-from shardkit.formats.common import Memo, Samples, joined
-from shardkit.images.common import Shape
+from shardkit.formats.common import Samples, joined
+from shardkit.images.common import SHAPE, Mask
 from shardkit.storage import Store
 from shardkit.text import redact_image
 from shardkit.writing.job import Job, order_keys
-from shardkit.writing.source import Outcomes, Sample, Source
+from shardkit.writing.source import SampleBatch, Source
 from shardkit.writing.spool import Selection
 
 # A receipt has one of these per row, in key order. A reject has a fault and no entry.
 RECEIPT = np.dtype([("offset", "<u8"), ("row", "<u4"), ("record", "<u4"), ("entry", "<u4"), ("fault", "u1")])
-_SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
 _FACTS = [("row", "<u8"), *((name, "<u4") for name in ("crc32c", "image_offset", "image_length", "path_length"))]
 _MASK_FACTS = [("mask_offset", "<u4"), ("mask_length", "<u4"), ("mask_values", "u1", 32)]
-_BATCH_BYTES = 600_000
 _RUN_BYTES = 32_000_000
 _CHECK_BYTES = 16_000_000
 
 
 def facts_type(job: Job) -> np.dtype[np.void]:
-    return np.dtype([*_FACTS, ("shape", _SHAPE), *_MASK_FACTS * (job.labels == "mask")])
+    return np.dtype([*_FACTS, ("shape", SHAPE), *_MASK_FACTS * (job.labels == "mask")])
 
 
 class Checksummed:
@@ -51,93 +46,97 @@ class Checksummed:
         self.crc32c = google_crc32c.extend(self.crc32c, data)
 
 
-def _batches(images: Outcomes, faults: dict[int, Fault]) -> Iterator[dict[int, Sample]]:
-    """Group good images while they are still in the CPU's cache. Bad ones go into `faults`."""
-    batch, held = {}, 0
-    for at, image in images:
-        if type(image) is not tuple:
-            faults[at] = cast(Fault, image)
-            continue
-        batch[at] = image
-        held += len(image[0])
-        if held > _BATCH_BYTES:
-            yield batch
-            batch, held = {}, 0
-    if batch:
-        yield batch
-
-
 def _class_ids(job: Job, labels: list[bytes]) -> list[int] | None:
     if job.labels != "class":
         return None
     return [int(label) if job.classes is None else job.classes[label.decode()] for label in labels]
 
 
-@Memo
-def _packed_shape(shape: Shape) -> bytes:
-    return struct.pack("<BIIB", *shape)
-
-
-def _entries(
-    job: Job, rows: Array, paths: list[bytes], labels: list[bytes], images: Collection[Sample]
-) -> tuple[list[bytes], Array]:
-    """Return the entries of some samples, and the sizes of the records in them."""
-    files, shapes = list(map(itemgetter(0), images)), list(map(itemgetter(1), images))
-    masks = [image[2] for image in images if len(image) == 3] if job.labels == "mask" else []
-    mask_files = [mask.file for mask in masks] or None
-    samples = Samples(rows + job.first_row, paths, labels, _class_ids(job, labels), files, shapes, mask_files)
+def _entries(job: Job, samples: Samples, masks: list[Mask]) -> tuple[list[bytes], list[bytes]]:
+    """Return the two halves of some samples' entries: their records, and what their sidecar needs."""
     records, starts, mask_starts = FORMATS[job.layout.format].frame(samples, job.image_extension)
     facts = np.empty(len(records), facts_type(job))
-    facts["row"] = samples.rows
-    if mask_files:
-        facts["mask_offset"], facts["mask_length"] = mask_starts, lengths(mask_files)
+    facts["row"], facts["shape"] = samples.rows, samples.shapes
+    if samples.masks:
+        facts["mask_offset"], facts["mask_length"] = mask_starts, lengths(samples.masks)
         facts["mask_values"] = np.frombuffer(b"".join(mask.values for mask in masks), np.uint8).reshape(-1, 32)
-    facts["crc32c"] = np.fromiter(map(google_crc32c.value, records), np.uint32)
-    facts["image_offset"], facts["image_length"], facts["path_length"] = starts, lengths(files), lengths(paths)
-    facts["shape"] = np.frombuffer(b"".join(_packed_shape.of(shapes)), _SHAPE)
-    return list(joined(records, facts.view(f"V{facts.itemsize}").tolist(), paths, labels)), lengths(records)
-
-
-def _write_run(part: Checksummed, entries: dict[int, bytes], keys: Array, receipt: Array) -> None:
-    positions = np.fromiter(entries, np.int64, len(entries))
-    positions = positions[np.argsort(keys[positions])]
-    offsets = part.size + bounds(receipt["entry"][positions])
-    receipt["offset"][positions] = offsets[:-1]
-    for piece in cache_sized(len(positions), int(offsets[-1]) - part.size):
-        part.write(b"".join(map(entries.pop, positions[piece].tolist())))
+    facts["crc32c"] = np.fromiter(map(google_crc32c.value, records), np.uint32, len(records))
+    facts["image_offset"], facts["image_length"] = starts, lengths(samples.images)
+    facts["path_length"] = lengths(samples.paths)
+    return records, list(joined(facts.view(f"V{facts.itemsize}").tolist(), samples.paths, samples.labels))
 
 
 def _redacted(paths: list[bytes]) -> list[bytes]:
     return [redact_image(path.decode()).encode() for path in paths]
 
 
+class _Part:
+    """A part that is being made. Positions count the selection's rows that have no fault from the start."""
+
+    def __init__(self, job: Job, selection: Selection, file: IO[bytes]) -> None:
+        self._job, self._numbers, self._file = job, selection.numbers, Checksummed(file)
+        self._receipt = np.zeros(len(selection.rows), RECEIPT)
+        self._receipt["row"], self._receipt["fault"] = selection.rows, selection.faults
+        self._keys, self._fit = order_keys(selection.rows, job.layout), np.flatnonzero(selection.faults == 0)
+        self._paths, self._labels, _ = self.fields = selection.fields(self._fit)
+        if b"://" in selection.text:
+            self._paths = _redacted(self._paths)
+            if job.labels == "mask":
+                self._labels = _redacted(self._labels)
+        # The entries that wait to be written: the places of their rows in the receipt, and their two halves.
+        self._waiting: list[Array] = []
+        self._records: list[bytes] = []
+        self._notes: list[bytes] = []
+
+    def add(self, batch: SampleBatch) -> None:
+        """Frame a batch while its images are still in the CPU's cache."""
+        job, receipt = self._job, self._receipt
+        receipt["fault"][self._fit[list(batch.faults)]] = list(batch.faults.values())
+        if not batch.positions:
+            return
+        at = self._fit[batch.positions]
+        paths, labels = pick(self._paths, batch.positions), pick(self._labels, batch.positions)
+        rows, mask_files = self._numbers[at] + job.first_row, [mask.file for mask in batch.masks] or None
+        samples = Samples(rows, paths, labels, _class_ids(job, labels), batch.images, batch.shapes, mask_files)
+        records, notes = _entries(job, samples, batch.masks)
+        receipt["record"][at] = sizes = lengths(records)
+        receipt["entry"][at] = sizes + lengths(notes)
+        self._waiting.append(at)
+        self._records += records
+        self._notes += notes
+        if receipt["entry"].sum() - self._file.size > _RUN_BYTES:
+            self._write_run()
+
+    def _write_run(self) -> None:
+        if not self._waiting:
+            return
+        at = np.concatenate(self._waiting)
+        order = np.argsort(self._keys[at])
+        offsets = self._file.size + bounds(self._receipt["entry"][at[order]])
+        self._receipt["offset"][at[order]] = offsets[:-1]
+        for piece in cache_sized(len(order), int(offsets[-1]) - self._file.size):
+            chosen = order[piece].tolist()
+            halves = [b""] * (2 * len(chosen))
+            halves[0::2], halves[1::2] = pick(self._records, chosen), pick(self._notes, chosen)
+            self._file.write(b"".join(halves))
+        self._waiting, self._records, self._notes = [], [], []
+
+    def finish(self) -> Array:
+        """Write what is left, the receipt and the CRC. Return the receipt."""
+        self._write_run()
+        receipt = self._receipt.take(np.argsort(self._keys))
+        self._file.write(receipt.tobytes())
+        self._file.write(self._file.crc32c.to_bytes(4, "little"))
+        return receipt
+
+
 def _make(job: Job, source: Source, selection: Selection, name: str) -> Array:
-    receipt = np.zeros(len(selection.rows), RECEIPT)
-    receipt["row"], receipt["fault"] = selection.rows, selection.faults
-    keys, fit = order_keys(selection.rows, job.layout), np.flatnonzero(selection.faults == 0)
-    shown, labels, _ = fields = selection.fields(fit)
-    if b"://" in selection.text:
-        shown, labels = _redacted(shown), _redacted(labels) if job.labels == "mask" else labels
-    faults: dict[int, Fault] = {}
-    entries: dict[int, bytes] = {}
     # Parts are not synced: most never reach the disk, and one that a power cut spoils fails its CRC.
     with job.out.create(name, durable=False) as file:
-        part = Checksummed(file)
-        for batch in _batches(source.samples(fields, job.recipe), faults):
-            at = fit[list(batch)]
-            made, receipt["record"][at] = _entries(
-                job, selection.numbers[at], pick(shown, batch), pick(labels, batch), batch.values()
-            )
-            receipt["entry"][at] = lengths(made)
-            entries.update(zip(at.tolist(), made, strict=True))
-            if receipt["entry"].sum() - part.size > _RUN_BYTES:
-                _write_run(part, entries, keys, receipt)
-        _write_run(part, entries, keys, receipt)
-        receipt["fault"][fit[list(faults)]] = list(faults.values())
-        receipt = receipt.take(np.argsort(keys))
-        part.write(receipt.tobytes())
-        file.write(part.crc32c.to_bytes(4, "little"))
-    return receipt
+        part = _Part(job, selection, file)
+        for batch in source.samples(part.fields, job.recipe):
+            part.add(batch)
+        return part.finish()
 
 
 def _recover(out: Store, name: str, rows: int) -> Array | None:
@@ -158,8 +157,8 @@ def _recover(out: Store, name: str, rows: int) -> Array | None:
 def any_is_good(job: Job, source: Source, selection: Selection, among: Array) -> bool:
     """Say whether some rejected rows have been mended since. `among` holds row numbers."""
     again = np.flatnonzero(np.isin(selection.rows, among) & (selection.faults == 0))
-    outcomes = source.samples(selection.fields(again), job.recipe)
-    return any(not isinstance(outcome, Fault) or outcome in FATAL for _, outcome in outcomes)
+    batches = source.samples(selection.fields(again), job.recipe)
+    return any(batch.positions or set(batch.faults.values()).intersection(FATAL) for batch in batches)
 
 
 def encode(job: Job, source: Source, selection: Selection, name: str, exists: bool) -> Array:

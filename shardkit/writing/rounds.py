@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from shardkit.arrays import Array
+from shardkit.progress import Bar
 from shardkit.writing.attempt import Attempt
 from shardkit.writing.cutting import Assignment, Cutter, part_name
 from shardkit.writing.gather import REJECT, Finished, gather
@@ -38,7 +37,7 @@ def _interleaved(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[T
 class Tally:
     """Shows progress over all splits of a run, and stops it when rejects pass the limit."""
 
-    def __init__(self, spool: Spool, tolerated: int, rejects: Array, bar: "tqdm[Any]") -> None:
+    def __init__(self, spool: Spool, tolerated: int, rejects: Array, bar: Bar) -> None:
         self._spool, self._tolerated, self._bar = spool, tolerated, bar
         self._rejects, self._rejected = list[Array](), 0
         self.add(0, rejects)
@@ -47,7 +46,7 @@ class Tally:
         if len(rejects):
             self._rejects.append(rejects)
             self._rejected += len(rejects)
-            self._bar.set_postfix_str(f"{self._rejected:,} rejected", refresh=False)
+            self._bar.note = f"{self._rejected:,} rejected"
         self._bar.update(rows)
         if self._rejected > self._tolerated:
             raise too_many(self._spool, np.concatenate(self._rejects), self._tolerated)

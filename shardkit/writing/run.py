@@ -150,7 +150,7 @@ class Writer:
         self._pool.start_if_worthwhile((rows - done) * trial.seconds_per_row)
         with (
             self._pool,
-            progress.bar("Writing", settings.quiet, rows, done) as bar,
+            progress.Bar("Writing", settings.quiet, rows, done) as bar,
             Waiting(self._pool, spool.manifests) as waiting,
         ):
             tally = Tally(spool, self._tolerated(index, division), rejects_of(chains), bar)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from shardkit.arrays import Array, pick
 from shardkit.errors import Fault
-from shardkit.images import Recipe
-from shardkit.images.common import RAW, Mask, Shape, Stored
+from shardkit.images import Recipe, jpeg_batches
+from shardkit.images.common import OTHER, RAW, SHAPE, Mask, Shape, Stored
 from shardkit.manifest import Manifest
 from shardkit.manifest.places import file_names
 from shardkit.shards import Records, parts_of
@@ -18,7 +20,6 @@ from shardkit.writing.spool import Fields
 _BATCH_BYTES = 1_000_000
 
 Sample = Stored | tuple[bytes, Shape, Mask]
-Outcomes = Iterator[tuple[int, Sample | Fault]]
 
 
 @dataclass
@@ -28,8 +29,58 @@ class FileBatch:
     positions: list[int] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
-    shapes: list[Shape | None] | None = None  # where the images need no check
+    shapes: Array | None = None  # where some of the images need no check
     faults: dict[int, Fault] = field(default_factory=dict)
+
+
+class SampleBatch(NamedTuple):
+    """Images and masks as they are stored, and the rows that gave none."""
+
+    positions: list[int]
+    images: list[bytes]
+    shapes: Array
+    masks: list[Mask]
+    faults: dict[int, Fault]
+
+
+def _batch_of(samples: dict[int, Sample], faults: dict[int, Fault]) -> SampleBatch:
+    images, shapes = [sample[0] for sample in samples.values()], [sample[1] for sample in samples.values()]
+    masks = [sample[2] for sample in samples.values() if len(sample) == 3]
+    return SampleBatch(list(samples), images, np.array(shapes, SHAPE), masks, faults)
+
+
+def _batches_of(positions: list[int], outcomes: Iterator[Sample | Fault]) -> Iterator[SampleBatch]:
+    """Yield several batches where converting has made the images larger."""
+    samples: dict[int, Sample] = {}
+    faults: dict[int, Fault] = {}
+    held = 0
+    for position, outcome in zip(positions, outcomes, strict=True):
+        if isinstance(outcome, Fault):
+            faults[position] = outcome
+            continue
+        samples[position] = outcome
+        held += len(outcome[0])
+        if held > 2 * _BATCH_BYTES:
+            yield _batch_of(samples, faults)
+            samples, faults, held = {}, {}, 0
+    if samples or faults:
+        yield _batch_of(samples, faults)
+
+
+def _checked(files: FileBatch, recipe: Recipe) -> Iterator[SampleBatch]:
+    """Pass on the images that are cleared in bulk and stay as they are, and take the others one by one."""
+    shapes = jpeg_batches.cleared(files.images) if files.shapes is None else files.shapes
+    if files.masks:
+        yield _batch_of({}, files.faults)
+        yield from _batches_of(files.positions, recipe.with_masks(files.images, shapes, files.masks))
+        return
+    is_kept = recipe.keeps(shapes["format"], shapes["height"], shapes["width"], shapes["channels"])
+    if is_kept.all():
+        yield SampleBatch(files.positions, files.images, shapes, [], files.faults)
+        return
+    kept, others = np.flatnonzero(is_kept).tolist(), np.flatnonzero(~is_kept).tolist()
+    yield SampleBatch(pick(files.positions, kept), pick(files.images, kept), shapes[kept], [], files.faults)
+    yield from _batches_of(pick(files.positions, others), recipe.apply(pick(files.images, others), shapes[others]))
 
 
 @dataclass(frozen=True)
@@ -47,17 +98,10 @@ class Source:
         shards = stored.shards.records() if stored else None
         return cls(manifest.root, manifest.drop_prefix, has_masks, shards, bool(stored and stored.is_checked))
 
-    def samples(self, fields: Fields, recipe: Recipe) -> Outcomes:
-        """Yield (position, sample or fault) in any order."""
-        return chain.from_iterable(self._checked(batch, recipe) for batch in self.files(fields))
-
-    def _checked(self, batch: FileBatch, recipe: Recipe) -> Outcomes:
-        samples: Iterator[Sample | Fault]
-        if self.has_masks:
-            samples = recipe.with_masks(batch.images, batch.shapes, batch.masks)
-        else:
-            samples = recipe.apply(batch.images, batch.shapes)
-        return chain(batch.faults.items(), zip(batch.positions, samples, strict=True))
+    def samples(self, fields: Fields, recipe: Recipe) -> Iterator[SampleBatch]:
+        """Yield the rows' samples in any order, in batches that stay in the CPU's cache."""
+        for files in self.files(fields):
+            yield from _checked(files, recipe)
 
     def files(self, fields: Fields) -> Iterator[FileBatch]:
         """Yield the rows' files in any order, in batches of bounded size. The read is the existence check."""
@@ -67,13 +111,13 @@ class Source:
 
     def _images(self, paths: list[bytes]) -> Iterator[FileBatch]:
         batch, held = FileBatch(), 0
-        for at, data in self.root.read(file_names(paths, self.drop_prefix), self.witnesses):
-            if not isinstance(data, bytes):
-                batch.faults[at] = data
+        for first, files in self.root.read_runs(file_names(paths, self.drop_prefix), self.witnesses):
+            if isinstance(files, Fault):
+                batch.faults[first] = files
                 continue
-            batch.positions.append(at)
-            batch.images.append(data)
-            held += len(data)
+            batch.positions += range(first, first + len(files))
+            batch.images += files
+            held += sum(map(len, files))
             if held > _BATCH_BYTES:
                 yield batch
                 batch, held = FileBatch(), 0
@@ -108,10 +152,8 @@ class Source:
             batch = FileBatch(list(range(done, done + len(entries))), parts_of(records, entries, "image"))
             if self.has_masks:
                 batch.masks = parts_of(records, entries, "mask")
-            shapes = entries[["format", "height", "width", "channels"]].tolist()
-            if self.is_checked:
-                batch.shapes = shapes
-            elif (entries["format"] == RAW).any():  # bare pixels say nothing of their shape
-                batch.shapes = [shape if shape[0] == RAW else None for shape in shapes]
+            batch.shapes = entries[["format", "height", "width", "channels"]].astype(SHAPE)
+            if not self.is_checked:  # raw pixels have nothing to check, and say nothing of their shape
+                batch.shapes["format"][entries["format"] != RAW] = OTHER
             done += len(entries)
             yield batch

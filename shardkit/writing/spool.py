@@ -93,7 +93,7 @@ class Spool:
         """Take in all rows. `when_large` is called early on, and again, if there are many."""
         self.charset = [codes.charset.characters, codes.charset.first_id] if codes.charset else []
         for manifest in manifests:
-            with progress.bar("Reading the manifest", quiet) as bar:
+            with progress.Bar("Reading the manifest", quiet) as bar:
                 for count in self._add(manifest, codes):
                     bar.update(count)
                     if len(self) > _LARGE:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardkit.arrays import Array, scattered
+from shardkit.arrays import Array, lengths, pick, scattered
 from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.manifest.places import file_names
@@ -32,14 +32,15 @@ class Trial:
         fit, good = np.flatnonzero(selection.faults == 0), []
         faults |= {int(selection.rows[at]): Fault(selection.faults[at]) for at in np.flatnonzero(selection.faults)}
         fields = selection.fields(fit)
-        for at, sample in source.samples(fields, recipe):
-            if isinstance(sample, Fault):
-                faults[int(selection.rows[fit[at]])] = sample
-                continue
-            good.append(fields.paths[at])
-            mask_size = len(sample[2].file) if len(sample) == 3 else 0
-            self.sizes.append(len(sample[0]) + mask_size + len(fields.paths[at]) + len(fields.labels[at]))
-            self.formats[sample[1][0]] += 1
+        for batch in source.samples(fields, recipe):
+            faults |= {int(selection.rows[fit[at]]): fault for at, fault in batch.faults.items()}
+            paths, labels = pick(fields.paths, batch.positions), pick(fields.labels, batch.positions)
+            sizes = lengths(batch.images) + lengths(paths) + lengths(labels)
+            if batch.masks:
+                sizes += lengths([mask.file for mask in batch.masks])
+            good += paths
+            self.sizes += sizes.tolist()
+            self.formats.update(batch.shapes["format"].tolist())
         return file_names(good, source.drop_prefix)
 
 

@@ -6,11 +6,13 @@ images are surveyed, and the run goes on from where it was: nothing that it had 
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import compress
 
 import numpy as np
 
 from shardkit import images, progress
 from shardkit.arrays import Array
+from shardkit.images.common import OTHER
 from shardkit.images.depth import FULL_RANGE
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Selection, Spool
@@ -23,8 +25,7 @@ _SECONDS_A_ROW = 0.002
 def _least_white(source: Source, selection: Selection) -> float:
     level = 0.0
     for batch in source.files(selection.fields(np.flatnonzero(selection.faults == 0))):
-        shapes = batch.shapes or [None] * len(batch.images)
-        unchecked = (data for data, shape in zip(batch.images, shapes, strict=True) if shape is None)
+        unchecked = batch.images if batch.shapes is None else compress(batch.images, batch.shapes["format"] == OTHER)
         level = max([level, *map(images.least_white, unchecked)])
     return level
 
@@ -46,7 +47,7 @@ def survey(spool: Spool, is_chosen: Array, first_deep: int, pool: Pool, quiet: b
     pool.start_if_worthwhile(len(rows) * _SECONDS_A_ROW)
     with (
         pool,
-        progress.bar("Finding the white level (--white-level spares this)", quiet, len(rows)) as bar,
+        progress.Bar("Finding the white level (--white-level spares this)", quiet, len(rows)) as bar,
         closing(pool.run(_tasks(spool, sources, rows))) as results,
     ):
         for count, least in results:

@@ -16,7 +16,8 @@ from shardkit.writing import local_workers
 
 # (tag, function, arguments). The tag comes back with the result.
 Task = tuple[Any, Callable[..., Any], tuple[Any, ...]]
-_WORTH_PROCESSES = 0.7  # seconds of work; starting workers costs about half of that
+# Seconds of work. Starting workers costs about half of that.
+_WORTH_INTERPRETERS, _WORTH_FORKS = 0.7, 0.1
 _TASKS_A_WORKER = 3  # submitted at a time, so that none waits for the driver
 
 
@@ -74,7 +75,8 @@ class Pool(ExitStack):
 
     def start_if_worthwhile(self, seconds: float) -> None:
         """Start for work that would take `seconds` in this process, or if the user asked for workers."""
-        if seconds > _WORTH_PROCESSES or self._workers or self._cluster:
+        is_worthwhile = seconds > (_WORTH_FORKS if local_workers.can_fork(self._stores) else _WORTH_INTERPRETERS)
+        if is_worthwhile or self._workers or self._cluster:
             self.start()
 
     def run(self, tasks: Iterable[Task]) -> Generator[tuple[Any, Any], None, None]:
