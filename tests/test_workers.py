@@ -10,7 +10,7 @@ from helpers import wait_until
 from shardkit import machine
 from shardkit.writing.workers import Pool
 
-# The task stops the driver, so that its long answer fills the pipe, and is ended by an alarm while it waits there.
+# The task stops the driver, so that its long answer fills the socket, and is ended by an alarm while it waits there.
 TASKS = """
 import os, signal
 

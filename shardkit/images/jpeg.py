@@ -20,7 +20,7 @@ from shardkit.images.common import JPEG, Checked, check_memory, check_pixels
 
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
 BASELINE, EXTENDED, PROGRESSIVE = 0xC0, 0xC1, 0xC2  # the kinds of frame that every reader decodes
-SCAN, APP0, COMMENT = 0xDA, 0xE0, 0xFE
+SCAN, APP0 = 0xDA, 0xE0
 JFIF_LENGTH = 16
 MAX_SCANS = 500  # each costs a pass over the whole image; encoders write about ten
 # At the smallest scale all coded data is still read; only the inverse DCT is spared.

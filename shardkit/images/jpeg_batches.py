@@ -16,47 +16,43 @@ from shardkit.arrays import Array, bounds, lengths, pick
 from shardkit.images import jpeg
 from shardkit.images.common import JPEG, OTHER, SHAPE
 
-_START_OF_IMAGE, _HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL = 0xFFD8, 0xC4, 0xDB, 0xDD
+_START_OF_IMAGE, _FRAME, _SCAN, _APP0 = 0xFFD8, 0xFF00 | jpeg.BASELINE, 0xFF00 | jpeg.SCAN, 0xFF00 | jpeg.APP0
+_HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL, _COMMENT = 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE
+_IS_ORDINARY = np.zeros(1 << 16, bool)  # of each two bytes, as the marker of a segment before the scan
+_IS_ORDINARY[[_FRAME, _HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL, _COMMENT]] = True
 _MOST_SEGMENTS = 16
 _MOST_PIXELS = 50_000_000
-
-_ODD, _PASS, _JFIF, _FRAME, _SCAN = range(5)
-_ROLES = np.full(1 << 16, _ODD, np.uint8)  # of each two bytes, as a marker
-_ROLES[0xFF00:][[_HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL, jpeg.COMMENT]] = _PASS
-_ROLES[0xFF00:][[jpeg.APP0, jpeg.BASELINE, jpeg.SCAN]] = _JFIF, _FRAME, _SCAN
-# The lengths with which a segment of each role is stepped over.
-_LEAST_LENGTH = np.array([1, 2, jpeg.JFIF_LENGTH, 2, 1])
-_MOST_LENGTH = np.array([0, 0xFFFF, jpeg.JFIF_LENGTH, 0xFFFF, 0])
 
 
 def _ordinary(files: Sequence[bytes]) -> Array:
     """Return the shapes of the files whose header is ordinary."""
-    joined, edges = b"".join([*files, bytes(16)]), bounds(lengths(files))
-    four_bytes_at = np.ndarray(len(joined) - 3, "V4", joined, strides=1)
+    joined, edges = b"".join([*files, bytes(32)]), bounds(lengths(files))
+    four_bytes_at = np.ndarray(len(joined) - 3, np.uint32, joined, strides=1)
 
-    def words(places: Array) -> Array:
-        """Return two big-endian numbers of 16 bits from each place."""
-        pairs: Array = four_bytes_at[places].view(">u2").astype(np.int64).reshape(-1, 2).T
-        return pairs
+    def words(places: Array) -> tuple[Array, Array]:
+        """Return the two numbers of 16 bits at each place, such as a segment's marker and its length."""
+        both = four_bytes_at[places].view(">u4").astype(np.int64)
+        return both >> 16, both & 0xFFFF
 
     starts, ends = edges[:-1], edges[1:]
-    at = np.where(words(starts)[0] == _START_OF_IMAGE, starts + 2, edges[-1])  # each file's next segment
+    markers, sizes = words(starts + 2)
+    has_jfif = (markers == _APP0) & (sizes == jpeg.JFIF_LENGTH)
+    at = starts + np.where(has_jfif, 4 + jpeg.JFIF_LENGTH, 2)  # each file's next segment
     frames = np.zeros(len(files), np.int64)
     for _ in range(_MOST_SEGMENTS):
         markers, sizes = words(at)
-        roles, following = _ROLES[markers], at + sizes + 2
-        moves_on = (_LEAST_LENGTH[roles] <= sizes) & (sizes <= _MOST_LENGTH[roles]) & (following < ends)
+        moves_on = _IS_ORDINARY[markers]
         if not moves_on.any():
             break
-        frames = np.where(roles == _FRAME, at, frames)
-        at = np.where(moves_on, following, at)
+        frames = np.where(markers == _FRAME, at, frames)
+        at = np.minimum(at + (sizes + 2) * moves_on, ends)
     heights, widths = words(frames + 5)
     byte_at = np.frombuffer(joined, np.uint8)
     bits, channels, scanned_channels = byte_at[frames + 4], byte_at[frames + 9], byte_at[at + 4]
-    is_ordinary = (frames > 0) & (_ROLES[words(at)[0]] == _SCAN) & (scanned_channels == channels)
-    is_ordinary &= (bits == 8) & ((channels == 1) | (channels == 3)) & (heights * widths <= _MOST_PIXELS)
+    is_ordinary = (words(starts)[0] == _START_OF_IMAGE) & (frames > 0) & (words(at)[0] == _SCAN) & (at + 4 < ends)
+    is_ordinary &= (bits == 8) & ((channels == 1) | (channels == 3)) & (scanned_channels == channels)
     shapes = np.empty(len(files), SHAPE)
-    shapes["format"] = np.where(is_ordinary, JPEG, OTHER)
+    shapes["format"] = np.where(is_ordinary & (heights * widths <= _MOST_PIXELS), JPEG, OTHER)
     shapes["height"], shapes["width"], shapes["channels"] = heights, widths, channels
     return shapes
 

@@ -23,7 +23,7 @@ _FAULTS = {
 }
 _READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
 _BATCH = 96  # at least two batches are open at once, and macOS allows 256 files
-_MOST_AHEAD = 12
+_MOST_AHEAD = 20
 _BATCH_BYTES = 2_000_000
 _blocks_read = -1
 

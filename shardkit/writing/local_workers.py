@@ -1,23 +1,25 @@
 """Worker processes on this machine.
 
-Each has a pair of pipes to itself, and a thread of the driver that feeds it one task at a time.
-Whenever a worker dies, even in the middle of an answer, its pipe ends and that thread sees it.
-The executors of the standard library and of loky share one pipe, on which they would wait for ever.
+Each has a socket to itself, and a thread of the driver that feeds it one task at a time.
+Whenever a worker dies, even in the middle of an answer, its socket closes and that thread sees it.
+The standard library's executor shares one pipe among its workers, on which it would wait for ever.
 """
 
 import fcntl
 import gc
+import io
 import os
 import pickle
 import resource
 import signal
+import socket
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -61,48 +63,50 @@ def _make_room_for_files(any_fd: int) -> None:
         os.close(fcntl.fcntl(any_fd, fcntl.F_DUPFD, min(hard, _OPEN_FILES) - 1))
 
 
-def serve(parent: int, calls_fd: int, answers_fd: int) -> None:
+def _stream(end: socket.socket) -> io.BufferedRWPair:
+    """Return a file that owns one end of a socket, and waits on it whatever timeout the caller has set for sockets."""
+    with end:
+        end.setblocking(True)
+        return end.makefile("rwb")
+
+
+def serve(parent: int, fd: int) -> None:
     """Answer calls until the driver has gone. This never returns, not even into the code that forked."""
     try:
-        _make_room_for_files(calls_fd)
+        _make_room_for_files(fd)
         die_with(parent)
         os.environ.update(WORKER_ENVIRONMENT)
         keep_freed_memory()
         gc.freeze()
         gc.set_threshold(20_000)  # a task holds thousands of small objects, and makes no cycles
-        os.set_inheritable(answers_fd, False)  # a program that a task starts must not keep the pipe open
-        with open(calls_fd, "rb") as calls, open(answers_fd, "wb") as answers:
-            while True:
-                pickle.dump(_answer(pickle.load(calls)), answers)
-                answers.flush()
+        os.set_inheritable(fd, False)  # a program that a task starts must not keep the socket open
+        stream = _stream(socket.socket(fileno=fd))
+        while True:
+            pickle.dump(_answer(pickle.load(stream)), stream)
+            stream.flush()
     finally:
         os._exit(1)
 
 
 class _Worker:
     def __init__(self, is_forked: bool) -> None:
-        with ExitStack() as their_ends:
-            their_calls, calls = os.pipe()
-            self._calls = open(calls, "wb")  # noqa: SIM115
-            their_ends.callback(os.close, their_calls)
-            answers, their_answers = os.pipe()
-            self._answers = open(answers, "rb")  # noqa: SIM115
-            their_ends.callback(os.close, their_answers)
-            arguments = os.getpid(), their_calls, their_answers
+        ours, theirs = socket.socketpair()
+        self._stream = _stream(ours)
+        with theirs:
             if is_forked:
-                self.pid = os.fork()
+                parent, self.pid = os.getpid(), os.fork()
                 if self.pid == 0:
-                    serve(*arguments)
+                    serve(parent, theirs.fileno())
                 self._wait: Callable[[], object] = partial(os.waitpid, self.pid, 0)
             else:
-                process = start_interpreter(serve, arguments, [their_calls, their_answers])
+                process = start_interpreter(serve, [os.getpid(), theirs.fileno()], [theirs.fileno()])
                 self.pid, self._wait = process.pid, process.wait
 
     def ask(self, call: bytes) -> Any:
         try:
-            pickle.dump(call, self._calls)
-            self._calls.flush()
-            answer = pickle.load(self._answers)
+            pickle.dump(call, self._stream)
+            self._stream.flush()
+            answer = pickle.load(self._stream)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise WorkerDied from None
         result, error = pickle.loads(answer)
@@ -118,8 +122,7 @@ class _Worker:
         with suppress(ChildProcessError):  # the caller may ignore SIGCHLD
             self._wait()
         with suppress(OSError):  # half a call may be left in the buffer
-            self._calls.close()
-        self._answers.close()
+            self._stream.close()
 
 
 def _load(stores: Sequence[Files]) -> None:

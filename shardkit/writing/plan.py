@@ -13,11 +13,10 @@ from shardkit.writing.trial import Trial
 
 ROUND_BYTES = 4_000_000_000
 ROUND_ROWS = 2_000_000
-TASK_BYTES = 12_000_000
-TASK_ROWS = 4096
+TASK_BYTES = 16_000_000
+TASK_ROWS = 8192
 _MIN_TASKS = 32  # so that a small run still spreads over the cores
 _WORTH_A_TASK = 1250  # rows; a smaller task of crops spends much of its time on being a task
-_WORTH_A_LAST_ROUND = 200_000_000
 _SCAN_ROWS = 1 << 17
 _EXTENSIONS = ("jpg", "png", "npy")
 
@@ -36,8 +35,6 @@ class Plan:
         rounds = min(rows, max(-(-rows * size // ROUND_BYTES), -(-rows // ROUND_ROWS)))
         end = KEY_END if layout.shuffle else rows
         edges = [end * step // rounds for step in range(rounds + 1)]
-        if rows * size > _WORTH_A_LAST_ROUND:  # most shards then reach the disk while it is encoded
-            edges.insert(-1, end - (end - edges[-2]) // 6)
         if not layout.shuffle and share.count < len(share.is_chosen):  # a row's key is its place among all rows
             edges = [0, *np.flatnonzero(share.is_chosen)[edges[1:-1]].tolist(), len(share.is_chosen)]
         task_rows = max(

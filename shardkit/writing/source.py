@@ -17,7 +17,7 @@ from shardkit.shards import Records, parts_of
 from shardkit.storage import Root
 from shardkit.writing.spool import Fields
 
-_BATCH_BYTES = 1_000_000
+_BATCH_BYTES = 2_500_000  # enough crops to share NumPy's costs, and fewer than a disk reads ahead
 
 Sample = Stored | tuple[bytes, Shape, Mask]
 
@@ -60,7 +60,7 @@ def _batches_of(positions: list[int], outcomes: Iterator[Sample | Fault]) -> Ite
             continue
         samples[position] = outcome
         held += len(outcome[0])
-        if held > 2 * _BATCH_BYTES:
+        if held > _BATCH_BYTES:
             yield _batch_of(samples, faults)
             samples, faults, held = {}, {}, 0
     if samples or faults:
@@ -99,7 +99,7 @@ class Source:
         return cls(manifest.root, manifest.drop_prefix, has_masks, shards, bool(stored and stored.is_checked))
 
     def samples(self, fields: Fields, recipe: Recipe) -> Iterator[SampleBatch]:
-        """Yield the rows' samples in any order, in batches that stay in the CPU's cache."""
+        """Yield the rows' samples in any order, in batches of bounded size."""
         for files in self.files(fields):
             yield from _checked(files, recipe)
 
