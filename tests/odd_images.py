@@ -30,7 +30,8 @@ def odd_tags(pick):
     entries = b""
     for tag in tags:
         value = pick.choice([0, 1]) if tag == 0x0112 else pick.choice([0, 2, 8, 60_000])
-        entries += struct.pack("<HHII", tag, pick.randint(0, 13), pick.choice([0, 1, 1, 1, 2, 10**6]), value)
+        kind = pick.choice([5 if tag == 0x011A else 3, pick.randint(0, 13)])
+        entries += struct.pack("<HHII", tag, kind, pick.choice([0, 1, 1, 1, 1, 2, 10**6]), value)
     data = b"II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
     return data[: pick.choice([None, None, pick.randrange(len(data))])]
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageFile, ImageOps
 
 import shardkit
 from helpers import encoded, pixels
-from odd_images import chunk
+from odd_images import chunk, segment
 from shardkit.errors import Fault
 from shardkit.images import Recipe
 from shardkit.images.depth import WhiteLevel
@@ -151,6 +151,15 @@ def test_rotation_is_applied(tf, format, orientation):
     seen = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
     assert seen.shape == ((120, 48, 3) if orientation == 6 else (48, 120, 3))
     assert np.abs(both_readers(tf, stored(data)[0]) - seen).mean() < 3
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(("kind", "value"), [(3, "H2x"), (4, "I")], ids=["short", "long"])
+def test_rotation_is_applied_whatever_else_is_wrong_with_the_tags(order, kind, value):
+    tags = (b"II*\0" if order == "<" else b"MM\0*") + struct.pack(order + "IH", 8, 9)
+    tags += struct.pack(order + "HHI" + value, 0x0112, kind, 1, 6) + struct.pack(order + "HHII", 0x011A, 1, 1, 0)
+    assert stored(JPEG[:2] + segment(0xE1, b"Exif\0\0" + tags) + JPEG[2:])[1][1:3] == (200, 32)
+    assert stored(PNG[:33] + chunk(b"eXIf", tags) + PNG[33:])[1][1:3] == (120, 48)
 
 
 @pytest.mark.parametrize(

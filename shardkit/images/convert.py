@@ -31,8 +31,7 @@ def palette_indices(contents: png.Contents) -> Array:
     rows = png.rows_of(contents)
     packed = rows[:, 1:]
     if rows[:, 0].any():  # the filters work on whole bytes, so they are those of an 8-bit grey image
-        as_grey = contents._replace(width=packed.shape[1], bits=8, colour=png.GREY, extras=[])
-        packed = pixels.with_opencv(png.build(as_grey))
+        packed = pixels.png_samples(contents._replace(width=packed.shape[1], bits=8, colour=png.GREY))
     if contents.bits == 8:
         return packed
     shifts = range(8 - contents.bits, -1, -contents.bits)
@@ -55,9 +54,9 @@ def _from_png(data: bytes) -> Picture | None:
         return None
     if contents.colour in (png.GREY, png.RGB):
         check_memory(2 * count)
-        return Picture(pixels.decode_png(data))
+        return Picture(pixels.decode_png(contents))
     check_memory(8 * count)
-    bgra = pixels.with_opencv(data)
+    bgra = pixels.png_samples(contents)
     values = cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGB) if contents.colour == png.RGBA else bgra[:, :, :1].copy()
     return Picture(values, cv2.extractChannel(bgra, 3))
 

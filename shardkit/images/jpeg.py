@@ -26,7 +26,7 @@ MAX_SCANS = 500  # each costs a pass over the whole image; encoders write about 
 # At the smallest scale all coded data is still read; only the inverse DCT is spared.
 CHECK_OPTIONS = "GRAY", True, True, 1, 1  # colour space, fast DCT, fast upsampling, least height and width
 
-_EXIF, _ADOBE, _APP15 = 0xE1, 0xEE, 0xEF
+_APP1, _ADOBE, _APP15 = 0xE1, 0xEE, 0xEF
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_FRAMES = (PROGRESSIVE, 0xCA)
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
@@ -98,31 +98,33 @@ def _check_scans(data: bytes, header: _Header) -> None:
         raise BadImage(Fault.TRUNCATED)
 
 
-def _pillow_opens(metadata: bytes) -> bool:
-    """Pillow parses JFIF, EXIF, ICC, Adobe and Photoshop segments as it opens a file, and fails on some."""
+@lru_cache(maxsize=64)  # images from one program share them
+def _pillow_opens(segments: bytes) -> bool:
+    """Pillow parses JFIF, ICC, MPF, Adobe and Photoshop segments as it opens a file, and fails on some."""
     from PIL.JpegImagePlugin import jpeg_factory
 
     with warnings.catch_warnings(action="ignore"):
         try:
-            jpeg_factory(io.BytesIO(START[:2] + metadata + _ONE_PIXEL))
+            jpeg_factory(io.BytesIO(START[:2] + segments + _ONE_PIXEL))
         except Exception:  # Pillow has no one type for bad data
             return False
     return True
 
 
-@lru_cache(maxsize=64)  # images from one program often share all of their metadata
-def _read_metadata(segments: tuple[bytes, ...]) -> tuple[int, bool]:
-    """Return the orientation, and whether all readers take these segments in the same way."""
-    found = [exif.orientation(one[4:]) for one in segments if one[1] == _EXIF and one.startswith(exif.PREFIX, 4)]
-    orientation = next(filter(None, found), exif.UPRIGHT)
-    return orientation, set(found) <= {orientation} and _pillow_opens(b"".join(segments))
-
-
-def _metadata(header: _Header) -> tuple[int, bool]:
-    if all(segment[1] == APP0 and len(segment) == 2 + JFIF_LENGTH for segment in header.metadata):
-        return exif.UPRIGHT, True
-    read = _read_metadata if header.scan < _CACHED_BYTES else _read_metadata.__wrapped__
-    return read(tuple(header.metadata))
+def _read_metadata(header: _Header) -> tuple[int, bool]:
+    """Return the orientation, and whether every reader takes these segments, and in the same way."""
+    exifs, others = [], []
+    for segment in header.metadata:
+        if segment[1] == _APP1 and segment.startswith(exif.PREFIX, 4):
+            exifs.append(exif.read(segment[4:]))
+        elif segment[1] != _APP1 and (segment[1], len(segment)) != (APP0, 2 + JFIF_LENGTH):
+            others.append(segment)
+    orientation, is_safe = exifs[0] if exifs else exif.Exif()
+    is_safe = is_safe and len(set(exifs)) <= 1
+    if others and is_safe:
+        opens = _pillow_opens if sum(map(len, others)) < _CACHED_BYTES else _pillow_opens.__wrapped__
+        is_safe = opens(b"".join(others))
+    return orientation, is_safe
 
 
 def _complaint(data: bytes) -> str:
@@ -144,7 +146,7 @@ def _with_clean_header(data: bytes, header: _Header, orientation: int) -> bytes:
     adobe = [one for one in header.metadata if one[1] == _ADOBE and one.startswith(b"Adobe", 4) and len(one) >= 16]
     pieces += adobe[-1:]
     if orientation != exif.UPRIGHT:
-        pieces.append(_segment(_EXIF, exif.PREFIX + exif.holding(orientation)))
+        pieces.append(_segment(_APP1, exif.PREFIX + exif.holding(orientation)))
     scans = bytearray(data[header.scan :])
     if header.frame[1] in (BASELINE, EXTENDED):
         end = 2 + int.from_bytes(scans[2:4])
@@ -185,7 +187,7 @@ def check(data: bytes) -> Checked:
     _check_scans(data, header)
     if kind == PROGRESSIVE:
         check_memory(2 * height * width)  # the decoder holds every coefficient
-    orientation, is_metadata_safe = _metadata(header)
+    orientation, is_metadata_safe = _read_metadata(header)
     is_usual = kind in (BASELINE, EXTENDED, PROGRESSIVE) and bits == 8 and channels in (1, 3)
     shape = (JPEG, height, width, channels) if is_usual and orientation == exif.UPRIGHT else None
     if shape and is_metadata_safe and not header.has_stray_bytes and not _complaint(data):

@@ -133,7 +133,7 @@ def _as_grey(data: bytes) -> bytes:
 def _indices(data: bytes) -> Array:
     """Return the values of a plain grey PNG."""
     contents = png.parse(data)
-    return pixels.with_opencv(data) if contents.interlaced else convert.palette_indices(contents)
+    return pixels.png_samples(contents) if contents.interlaced else convert.palette_indices(contents)
 
 
 def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:

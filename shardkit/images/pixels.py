@@ -12,6 +12,7 @@ from shardkit.images.common import JPEG, PNG, RAW, Stored
 from shardkit.images.depth import WhiteLevel
 
 _JPEG_MAX_SIDE = 65500
+_MOST_TO_INFLATE = 16_000_000  # bytes, of which there are three copies for a moment
 
 
 def with_channels(pixels: Array, channels: int) -> Array:
@@ -29,9 +30,19 @@ def with_opencv(data: bytes, flags: int = cv2.IMREAD_UNCHANGED) -> Array:
     return decoded
 
 
-def decode_png(data: bytes) -> Array:
-    """Return an opaque PNG of up to 8 bits with its own channels."""
-    decoded = with_opencv(data)
+def png_samples(contents: png.Contents) -> Array:
+    """Return a PNG that has no palette as OpenCV does: grey, BGR or BGRA.
+
+    OpenCV's own zlib is slow. Inflating for it saves a tenth on real crops, and over half on pages.
+    """
+    if contents.height * contents.stride(contents.width) > _MOST_TO_INFLATE:
+        return with_opencv(png.build(contents._replace(extras=[])))
+    return with_opencv(png.uncompressed(contents))
+
+
+def decode_png(contents: png.Contents) -> Array:
+    """Return a grey or RGB PNG with its own channels."""
+    decoded = png_samples(contents)
     return decoded[:, :, None] if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
 
 
@@ -52,7 +63,7 @@ def decode(data: bytes, form: int, height: int, width: int, channels: int, white
             pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=False)
             return pixels
         if form == PNG:
-            return with_channels(decode_png(data), channels)
+            return with_channels(decode_png(png.parse(data)), channels)
     except (ValueError, cv2.error):
         # Adopted shards, and those that an earlier check let through, hold files as they were before any repair.
         repaired, _ = check(data)

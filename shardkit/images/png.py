@@ -64,9 +64,9 @@ class Contents(NamedTuple):
     def body(self, kind: bytes) -> bytes | None:
         return next((chunk[4:] for chunk in self.extras if chunk.startswith(kind)), None)
 
-    def orientation(self) -> int | None:
-        tags = self.body(b"eXIf")
-        return exif.UPRIGHT if tags is None else exif.orientation(tags)
+    def read_exif(self) -> exif.Exif:
+        found = [exif.read(chunk[4:]) for chunk in self.extras if chunk.startswith(b"eXIf")]
+        return exif.Exif(found[0].orientation, found[0].is_well_formed and len(found) == 1) if found else exif.Exif()
 
 
 def parse(data: bytes) -> Contents:
@@ -157,7 +157,7 @@ def build(png: Contents) -> bytes:
     return SIGNATURE + b"".join(map(_chunk, [header, *png.extras, *pieces, b"IEND"]))
 
 
-def _deciding_chunks(png: Contents, orientation: int | None) -> list[bytes]:
+def _deciding_chunks(png: Contents, orientation: int) -> list[bytes]:
     """Return the further chunks that change the picture. Of an animation, that is the still image."""
     chunks, palette, transparency = [], png.body(b"PLTE"), png.body(b"tRNS")
     if png.colour == PALETTE:
@@ -166,7 +166,7 @@ def _deciding_chunks(png: Contents, orientation: int | None) -> list[bytes]:
         chunks.append(b"PLTE" + palette)
     if transparency and (png.colour == PALETTE or (png.colour, len(transparency)) in ((GREY, 2), (RGB, 6))):
         chunks.append(b"tRNS" + transparency)
-    if orientation not in (None, exif.UPRIGHT):
+    if orientation != exif.UPRIGHT:
         chunks.append(b"eXIf" + exif.holding(orientation))
     return chunks
 
@@ -187,21 +187,33 @@ def check(data: bytes) -> Checked:
     shape = (PNG, png.height, png.width, channels) if png.bits == 8 and png.colour in _HARMLESS else None
     if shape and png.is_well_framed and not png.extras:
         return data, shape
-    orientation = png.orientation()
-    is_safe = png.is_well_framed and orientation == exif.UPRIGHT and len(png.extras) <= _MAX_EXTRA_CHUNKS
+    tags = png.read_exif()
+    is_safe = png.is_well_framed and tags == exif.Exif() and len(png.extras) <= _MAX_EXTRA_CHUNKS
     if shape and is_safe and all(map(_HARMLESS[png.colour].fullmatch, png.extras)):
         return data, shape
-    extras = _deciding_chunks(png, orientation)
+    extras = _deciding_chunks(png, tags.orientation)
     return build(png._replace(extras=extras)), None if extras else shape
 
 
-def rows_of(png: Contents) -> Array:
-    """Return the filtered rows of a checked PNG that is not interlaced."""
-    size = png.height * png.stride(png.width)
+def _all_rows(png: Contents) -> bytes:
+    size = _passes(png)[-1].stop
     try:
-        return np.frombuffer(zlib.decompressobj().decompress(png.stream, size), np.uint8).reshape(png.height, -1)
+        rows = zlib.decompressobj().decompress(png.stream, size)
     except zlib.error:  # type: ignore[misc]
         raise BadImage(Fault.DAMAGED) from None
+    if len(rows) < size:
+        raise BadImage(Fault.TRUNCATED)
+    return rows
+
+
+def rows_of(png: Contents) -> Array:
+    """Return the filtered rows of a PNG that is not interlaced."""
+    return np.frombuffer(_all_rows(png), np.uint8).reshape(png.height, -1)
+
+
+def uncompressed(png: Contents) -> bytes:
+    """Return the PNG with no compression and no further chunks."""
+    return build(png._replace(stream=zlib.compress(_all_rows(png), 0), extras=[]))
 
 
 def _deflated(pieces: Iterable[bytes | Array]) -> bytes:
