@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import shardkit
 from helpers import contents, make_corpus, rejects, script, shard_files, tree, write
 from shardkit.errors import DatasetError, ManifestError, OutputError, TooManyRejects, UsageError
-from shardkit.writing import cutting, gather, parts, plan
+from shardkit.writing import cutting, gather, parts, plan, source
 
 
 def record_sizes(out):
@@ -67,9 +67,9 @@ def test_counts_sizes_and_bytes_are_exact(
         patch.setattr(plan, "TASK_ROWS", task_rows)
         patch.setattr(cutting, "_SLICE_ROWS", 7)
         patch.setattr(cutting, "_TASK_SHARDS", 2)
-        patch.setattr(parts, "_BATCH_BYTES", 2000)
+        patch.setattr(source, "_BATCH_BYTES", 2000)
         patch.setattr(parts, "_RUN_BYTES", 5000)
-        patch.setitem(gather._WINDOW_BYTES, True, 6000)
+        patch.setattr(gather, "_DISK_WINDOW_BYTES", 6000)
         write(manifest, folder / "b", **options)
     assert tree(folder / "b") == tree(folder / "a")
     shutil.rmtree(folder)

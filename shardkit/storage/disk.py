@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
 from shardkit.storage.base import Range
-from shardkit.storage.files import Attempt, T
+from shardkit.storage.files import Attempt, Neighbours, T
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 _FAULTS = {
@@ -122,13 +122,13 @@ def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[_Opened
     return opened, failed
 
 
-def _read_batch(opened: _Opened) -> Iterable[tuple[int, bytes | list[bytes] | Fault | OSError]]:
+def _read_batch(opened: _Opened) -> Iterable[tuple[int, bytes | Neighbours[bytes] | Fault | OSError]]:
     """Read small files all at once, and anything else one by one."""
     positions, fds = opened
     with suppress(OSError):
         sizes = list(map(os.lseek, fds, repeat(0), repeat(os.SEEK_END)))
         if sum(sizes) <= _BATCH_BYTES:
-            contents = list(map(os.pread, fds, sizes, repeat(0)))
+            contents = Neighbours(map(os.pread, fds, sizes, repeat(0)))
             if list(map(len, contents)) == sizes:
                 is_run = isinstance(positions, range)
                 return [(positions[0], contents)] if is_run else zip(positions, contents, strict=True)

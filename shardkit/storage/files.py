@@ -19,9 +19,14 @@ MAX_FILE_BYTES = 256_000_000
 T = TypeVar("T")
 Item = TypeVar("Item")
 Page = tuple[list[tuple[str, int]], str | None]  # names with sizes, and the token of the next page
+
+
+class Neighbours(list[T]):
+    """The good outcomes of a run of positions, from the given one on. It spares a disk Python for each file."""
+
+
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
-# A list holds the good outcomes of a run of positions, from that one on, which spares a disk Python for each file.
-Attempt = Generator[tuple[int, T | list[T] | Fault | Exception], None, None]
+Attempt = Generator[tuple[int, T | Neighbours[T] | Fault | Exception], None, None]
 Runs = Iterator[tuple[int, list[T] | Fault]]
 
 # A vanished mount says "no such file", and an expired key says "forbidden".
@@ -160,7 +165,7 @@ class Files(ABC):
                         settled[at], streak = 1, 0
                         yield todo[at], outcome
                     else:
-                        run = outcome if isinstance(outcome, list) else [outcome]
+                        run = outcome if isinstance(outcome, Neighbours) else [outcome]
                         settled[at : at + len(run)], streak = b"\1" * len(run), 0
                         if len(todo) == len(items):
                             yield at, run
