@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, np.dtype[Any]]
 T = TypeVar("T")
 _SHORT = 32  # bytes; up to here, an index for each byte costs less than an object for each span
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from shardkit.errors import UsageError
 
@@ -61,8 +61,7 @@ def parse_size(value: Any, name: str = "size") -> tuple[int, int | None] | None:
     return height, width
 
 
-@dataclass(frozen=True)
-class ShardSize:
+class ShardSize(NamedTuple):
     limit: int
     unit: str  # "samples" or "bytes"
 
@@ -125,8 +124,7 @@ class Layout:
         }
 
 
-@dataclass(frozen=True)
-class Holdout:
+class Holdout(NamedTuple):
     """The shares of the rows that go to other splits."""
 
     shares: tuple[tuple[str, float], ...] = ()

@@ -1,7 +1,7 @@
 """Deep images, which have more than 8 bits a sample, and the one scale on which a run brings them to 8."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,7 @@ def to_8_bits(values: Array, white: float) -> Array:
     return levels
 
 
-@dataclass(frozen=True)
-class WhiteLevel:
+class WhiteLevel(NamedTuple):
     """The value that is white in deep images. One that the user gave is followed; any other must fit each image."""
 
     value: float | None = None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
@@ -27,8 +26,7 @@ class Choice(NamedTuple):
     description: str
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     heading: str  # empty where there is none
     cells: Sequence[str]  # of the first rows
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ _IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
 _SAMPLE = 200
 
 
-@dataclass(frozen=True)
-class Codes:
+class Codes(NamedTuple):
     """What the labels of all manifests of a run share."""
 
     charset: Charset | None = None

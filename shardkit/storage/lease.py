@@ -15,8 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -31,8 +30,7 @@ logger = logging.getLogger("shardkit")
 _held_here: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Lease:
+class Lease(NamedTuple):
     store: Store
     name: str
 

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
@@ -19,8 +18,7 @@ def store_at(address: Address, options: Mapping[str, Any] | None) -> Store:
     return LocalStore(address.path) if address.protocol == "file" else RemoteStore(address, options or {})
 
 
-@dataclass(frozen=True)
-class Root:
+class Root(NamedTuple):
     store: Files
     options: Mapping[str, Any] | None = None
 

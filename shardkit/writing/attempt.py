@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -99,7 +98,7 @@ class Attempt:
         """Take over what an earlier attempt left, with its plan, and remove what cannot be used."""
         self.plan = self._earlier or plan
         extension = self.job.image_extension or self.plan.image_extension
-        self.job = job = replace(self.job, recipe=recipe, image_extension=extension)
+        self.job = job = self.job._replace(recipe=recipe, image_extension=extension)
         if self._earlier:
             self.chain = self._still_valid(self._finished(), spool, sources)
         else:
@@ -112,7 +111,7 @@ class Attempt:
         is_list = re.compile(rf"rejects-{job.split}(\.[0-9]+)?\.jsonl").fullmatch
         lists = {f"{PRIVATE}/{name}" for name in self._out.list(PRIVATE) if is_list(name)}
         self._out.remove(sorted({*map(sidecar_name, loose), *lists} - self._indexed))
-        state: dict[str, Any] = {"identity": self._identity, "overwrite": self._overwrite, "plan": asdict(self.plan)}
+        state: dict[str, Any] = {"identity": self._identity, "overwrite": self._overwrite, "plan": self.plan._asdict()}
         state["white_level"] = recipe.white.value
         self._out.put(job.work(STATE), json.dumps(state).encode())
         self.parts = {name for name in work if name.endswith(".part")}

@@ -7,6 +7,7 @@ ever held twice. A gather task names the stretches of those files that it needs.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +26,7 @@ def part_name(round: int, number: int) -> str:
     return f"round{round}-{number}.part"
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     round: int
     file: str
     start: int

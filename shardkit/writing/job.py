@@ -1,6 +1,6 @@
 """What all tasks of a run share."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,7 @@ def count_below(keys: Array, key: int) -> int:
     return len(keys) if key >= KEY_END else int(np.searchsorted(keys, np.uint64(key)))
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     lease: Lease
     split: str
     layout: Layout

@@ -1,7 +1,7 @@
 """Divide a split's rows into rounds and tasks, by the size of their images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ _SCAN_ROWS = 1 << 17
 _EXTENSIONS = ("jpg", "png", "npy")
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """How the work is divided. A rerun keeps it, and the shards' records do not depend on it."""
 
     edges: list[int]  # round r has the keys from edges[r] up to edges[r + 1]

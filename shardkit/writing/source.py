@@ -83,8 +83,7 @@ def _checked(files: FileBatch, recipe: Recipe) -> Iterator[SampleBatch]:
     yield from _batches_of(pick(files.positions, others), recipe.apply(pick(files.images, others), shapes[others]))
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     root: Root
     drop_prefix: str | None
     has_masks: bool

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
             if witnesses:
                 break
         tried += len(witnesses) + len(faults)
-        trial.sources.append(replace(source, witnesses=tuple(sorted(set(witnesses)))))
+        trial.sources.append(source._replace(witnesses=tuple(sorted(set(witnesses)))))
         if rows and not witnesses:
             hopeless.append((faults, len(faults) >= rows))
     # Without a witness a missing file cannot be told from an outage.
