@@ -174,10 +174,8 @@ class Rig(ExitStack):
             family = process.children(recursive=True)
             if fault == "kill":
                 process.kill()
-            elif fault == "kill a worker" and (
-                workers := [one for one in family if "tracker" not in " ".join(one.cmdline())]
-            ):
-                pick.choice(workers).kill()
+            elif fault == "kill a worker" and family:
+                pick.choice(family).kill()
             elif fault == "ctrl-c":
                 os.killpg(process.pid, signal.SIGINT)
             elif fault == "full disk":
