@@ -5,7 +5,7 @@
 
 Corpora are generated in FOLDER and kept for the next run. The corpus `real` is
 used where SHARDKIT_REAL_DATA names the public data. Needs Linux and the `dev` extra,
-and then: pip install matplotlib; pip install --no-deps litdata lightning-utilities tifffile
+and then: pip install matplotlib; pip install --no-deps litdata lightning-utilities
 """
 
 import argparse

@@ -101,8 +101,8 @@ class Index:
 
     @property
     def white_level(self) -> float | None:
-        """The value that was white in the latest deep images."""
-        return next(filter(None, (run.settings.get("white_level") for run in reversed(self.runs))), None)
+        """The value that was white in the first deep images. A later run may have been given another."""
+        return next(filter(None, (run.settings.get("white_level") for run in self.runs)), None)
 
     def without(self, names: Collection[str]) -> "Index | None":
         """Return the dataset less some splits, or None if nothing else is in it."""

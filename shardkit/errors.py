@@ -36,18 +36,23 @@ class ImageTooLarge(ShardkitError):
 
 
 class UnclearDepth(ShardkitError):
-    """A deep image does not fit the run's white level, or the run has none yet."""
+    """The images of more than 8 bits are on no one scale."""
 
-    def __init__(self, place: str, row: int, level: float | None = None) -> None:
-        super().__init__(place, row, level)
-        self.place, self.row, self.level = place, row, level
-
-    def __str__(self) -> str:
-        return (
-            f"{self.place}: {Fault.UNCLEAR_DEPTH.detail}. With {self.level} as white, it would be nearly black or "
-            "lose values. Give --white-level, as in 4095 for 12 bits, 65535 for 16 or 1 for floats; values above it "
-            "become white, and negative ones black. Images on different scales need a run each, with --append."
+    @classmethod
+    def at(cls, place: str, cause: str) -> "UnclearDepth":
+        return cls(
+            f"{place}: {Fault.UNCLEAR_DEPTH.detail}: {cause}. Give --white-level, as in 4095 for 12 bits, 65535 for 16 "
+            "or 1 for floats; values above it become white, and negative ones black. Images on different scales need "
+            "a run each, with --append."
         )
+
+
+class FatalRow(ShardkitError):
+    """A task met a row with one of the `FATAL` faults. The driver, which can name the row, catches this."""
+
+    def __init__(self, row: int, fault: "Fault") -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
 
 
 class OutputError(ShardkitError):
@@ -158,7 +163,8 @@ _DETAILS = {
     Fault.EMPTY: "the file is empty",
     Fault.FILE_TOO_LARGE: "the file is over the limit of 256 MB; scale it down",
     Fault.TOO_MANY_PIXELS: (
-        "over the limit of 200 megapixels (178 in colour, or without --resize) or 1,000,000 a side; scale it down"
+        "over the limit of 178 megapixels or 1,000,000 a side; scale it down, or give --resize if it is grey and "
+        "has at most 200 megapixels"
     ),
     Fault.NOT_AN_IMAGE: "not an image in a known format",
     Fault.TRUNCATED: "the image is cut short",
@@ -173,7 +179,10 @@ _DETAILS = {
     Fault.MASK_MISSING: "the mask is missing or forbidden",
     Fault.MASK_UNREADABLE: "the mask is no sound image",
     Fault.MASK_SIZE: "the mask's size is not that of the upright image",
-    Fault.MASK_NOT_INDEXED: "the mask is lossy or in colour, so give --mask-threshold or --mask-map to make classes",
+    Fault.MASK_NOT_INDEXED: (
+        "the mask is lossy, in colour, or a 1-bit TIFF whose 0 is white, so give --mask-threshold or --mask-map to "
+        "make classes"
+    ),
     Fault.MASK_VALUE: "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255",
     Fault.OUT_OF_MEMORY: "the image is too large for the memory at hand",
     Fault.UNCLEAR_DEPTH: "the image has more than 8 bits, and it is unclear which value is white",

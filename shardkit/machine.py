@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -33,11 +34,15 @@ def usable_cores() -> int:
 
 
 def memory_at_hand() -> int:
-    """Return the most memory that this process could still get, within its container's limit if it has one."""
+    """Return the most memory that this process could still get, within its own limits and its container's."""
     most = psutil.virtual_memory().available + psutil.swap_memory().free
+    used = psutil.Process().memory_info()
     for name in "memory.max", "memory/memory.limit_in_bytes":
         with suppress(OSError, ValueError):
-            most = min(most, int((CONTROL_GROUP / name).read_text()) - psutil.Process().memory_info().rss)
+            most = min(most, int((CONTROL_GROUP / name).read_text()) - used.rss)
+    for kind, size in (resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", used.rss)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            most = min(most, limit - size)
     return int(most)
 
 

@@ -23,6 +23,10 @@ from shardkit.writing import spool
 GOOD = encoded(pixels(0))
 
 
+def memory_cap(megabytes):
+    return lambda: resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 10**6,) * 2)
+
+
 def capped():
     resource.setrlimit(resource.RLIMIT_DATA, (700_000_000,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
@@ -140,11 +144,26 @@ def test_an_image_too_large_for_the_memory_names_its_row_and_the_run_resumes(tmp
     Image.new(mode, (9000, 9000), "grey").save(tmp_path / name, subsampling=0, **options[name])
     lay(tmp_path, {"a.jpg": GOOD, "m": "a.jpg\tx\n" * 50 + f"{name}\tx\n" + "a.jpg\tx\n" * 50})
     arguments = "write", tmp_path / "m", out, "--workers", workers
-    done = cli(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (400_000_000,) * 2))
+    done = cli(*arguments, preexec_fn=memory_cap(400))
     assert done.returncode == 1
     assert f"m, line 51: '{name}': the image is too large for the memory at hand" in done.stderr
     assert cli(*arguments).returncode == 0
     assert len(shardkit.open(out)) == 101
+
+
+@pytest.mark.parametrize(("name", "options"), [("big.webp", {"method": 0}), ("big.jp2", {})])
+def test_a_codec_that_runs_out_of_memory_gives_no_reject(tmp_path, out, name, options):
+    Image.new("RGB", (7000, 7000) if name == "big.webp" else (4500, 4500), "grey").save(tmp_path / name, **options)
+    lay(tmp_path, {"a.jpg": GOOD, "m": f"a.jpg\tx\n{name}\tx\n"})
+    done = cli("write", tmp_path / "m", out, preexec_fn=memory_cap(400))
+    assert f"m, line 2: '{name}': the image is too large for the memory at hand" in done.stderr
+
+
+def test_a_mask_file_that_does_not_fit_in_memory_is_not_taken_for_missing(tmp_path, out):
+    lay(tmp_path, {"a.jpg": GOOD, "m": "a.jpg\tbig.png\n", "big.png": b""})
+    os.truncate(tmp_path / "big.png", 250_000_000)
+    done = cli("write", tmp_path / "m", out, preexec_fn=memory_cap(240))
+    assert "m, line 1: 'a.jpg': the image is too large for the memory at hand" in done.stderr
 
 
 def test_a_containers_limit_is_heeded_before_the_kernel_enforces_it(tmp_path, out, monkeypatch):

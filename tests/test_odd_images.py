@@ -13,9 +13,9 @@ import simplejpeg
 from PIL import Image
 
 import shardkit
-from helpers import lay, rejects, write
+from helpers import encoded, lay, pixels, rejects, write
 from odd_images import chunk, odd_jpeg, odd_png
-from shardkit.errors import Fault
+from shardkit.errors import BadImage, Fault
 from shardkit.images import Recipe, jpeg, jpeg_batches
 from shardkit.images.common import JPEG
 
@@ -116,3 +116,11 @@ def test_a_stream_that_only_a_lenient_inflater_takes_is_rejected():
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 8, 0, 0, 0, 0))
     data = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", stream) + chunk(b"IEND", b"")
     assert list(Recipe().apply([data])) == [Fault.DAMAGED]
+
+
+def test_a_jpeg_with_endless_scans_is_rejected_unread():
+    data = encoded(pixels(0), progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    with pytest.raises(BadImage), pytest.MonkeyPatch.context() as patch:
+        patch.delattr(simplejpeg, "decode_jpeg")
+        jpeg.check(data[:-2] + last_scan * jpeg.MAX_SCANS + jpeg.END)

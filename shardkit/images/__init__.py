@@ -25,6 +25,7 @@ from shardkit.images.common import (
     Stored,
     check_memory,
     check_pixels,
+    is_out_of_memory,
 )
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
@@ -36,19 +37,18 @@ CHECK_VERSION = 2
 def inspect(data: bytes) -> tuple[Shape, float]:
     """Check an image in full. Return the shape that it has upright, and its `least_white`, or 0 if it is not deep."""
     checked, shape = check(data)
-    # The loaders repair a file that fails to decode, but OpenCV would show an animation's first frame.
-    if shape and (shape[0] == JPEG or b"acTL" not in data):
+    if shape:  # the loaders repair a file that needs it
         return shape, 0
     from shardkit.images import convert
 
-    values, _, indices = convert.read(checked)
+    values, _, indices, _ = convert.read(checked)
     height, width = values.shape[:2] if indices is None else indices.shape
     return (OTHER, height, width, values.shape[2]), 0 if values.dtype == np.uint8 else depth.least_white(values)
 
 
-def least_white(data: bytes) -> float:
-    """As `inspect` finds it, with no work on the formats that are never deep. A bad image counts as not deep."""
-    if data.startswith(jpeg.START) or (data.startswith(png.SIGNATURE) and data[24:25] != b"\x10"):
+def needed_level(data: bytes) -> float:
+    """Return a file's `least_white`, or 0 if it is bad or not deep. JPEGs and other PNGs are not even decoded."""
+    if data.startswith(jpeg.START) or (data.startswith(png.SIGNATURE) and not data.startswith(b"\x10", png.BITS_AT)):
         return 0
     try:
         return inspect(data)[1]
@@ -135,11 +135,6 @@ class Recipe:
         resized = np.empty((height, width, channels), np.uint8)
         pixels.resize_into(image, resized)
         return resized
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # OpenCV and libjpeg have errors of their own for it.
-    return isinstance(error, MemoryError) or "Insufficient memory" in str(error) or "std::bad_alloc" in str(error)
 
 
 def fault_of(error: Exception) -> Fault:

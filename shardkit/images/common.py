@@ -30,6 +30,15 @@ class Mask(NamedTuple):
     values: bytes  # a bit for each of 256 values, set if a pixel has it
 
 
+class Picture(NamedTuple):
+    """A decoded image, upright. With `indices`, the values and alpha are its palette, as an image one pixel high."""
+
+    values: Array  # height x width x 1 or 3; of uint8 unless the image is deep
+    alpha: Array | None = None  # of uint8
+    indices: Array | None = None
+    is_inverted: bool = False  # a deep image whose 0 is white
+
+
 def check_pixels(height: int, width: int, channels: int) -> None:
     if height * width > (MAX_PIXELS if channels == 1 else MAX_STORED_PIXELS) or max(height, width) > _MAX_SIDE:
         raise BadImage(Fault.TOO_MANY_PIXELS)
@@ -41,6 +50,12 @@ def check_memory(needed: int) -> None:
     """Raise `MemoryError` while we still can: a container that runs out of memory kills the process without a word."""
     if needed > _LARGE_BYTES and needed > machine.memory_at_hand():
         raise MemoryError
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # OpenCV, libjpeg, Pillow's codecs and the loader of shared libraries have errors of their own for it.
+    signs = "insufficient memory", "out of memory", "std::bad_alloc", "failed to map segment"
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 def distinct_values(values: Array) -> Array:

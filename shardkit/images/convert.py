@@ -1,29 +1,21 @@
 """Turn any other image into the upright, opaque, 8-bit pixels that a person sees."""
 
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images import depth, pixels, png
-from shardkit.images.common import check_memory, distinct_values
+from shardkit.images import deep_files, depth, pixels, png
+from shardkit.images.common import Picture, check_memory, distinct_values
 from shardkit.images.depth import WhiteLevel
 
 if TYPE_CHECKING:
     from PIL import Image
 
 _LIGHT_INK = 200
-
-
-class Picture(NamedTuple):
-    """A decoded image, upright. With `indices`, the other two are its palette, as an image one pixel high."""
-
-    values: Array  # height x width x 1 or 3; of uint8 unless the image is deep
-    alpha: Array | None = None
-    indices: Array | None = None
 
 
 def palette_indices(contents: png.Contents) -> Array:
@@ -42,11 +34,11 @@ def palette_indices(contents: png.Contents) -> Array:
 def _from_png(data: bytes) -> Picture | None:
     """Decode the common kinds of PNG, several times as fast as by way of Pillow. Return None for the rest."""
     contents = png.parse(data)
-    if contents.bits > 8 or contents.interlaced or contents.body(b"eXIf"):
+    if contents.interlaced or contents.body(b"eXIf"):
         return None
     count, transparency = contents.height * contents.width, contents.body(b"tRNS")
     if contents.colour == png.PALETTE:
-        check_memory(4 * count)
+        check_memory(6 * count)
         colours = np.frombuffer((contents.body(b"PLTE") or b"").ljust(3 * 256, b"\0"), np.uint8).reshape(1, 256, 3)
         alpha = np.frombuffer(transparency[:256].ljust(256, b"\xff"), np.uint8)[None] if transparency else None
         return Picture(colours, alpha, palette_indices(contents))
@@ -55,23 +47,20 @@ def _from_png(data: bytes) -> Picture | None:
     if contents.colour in (png.GREY, png.RGB):
         check_memory(2 * count)
         return Picture(pixels.decode_png(contents))
-    check_memory(8 * count)
+    check_memory(14 * count)
     bgra = pixels.png_samples(contents)
     values = cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGB) if contents.colour == png.RGBA else bgra[:, :, :1].copy()
     return Picture(values, cv2.extractChannel(bgra, 3))
 
 
 def deep_colours(data: bytes, shown: Array, largest: int) -> Array:
-    """Return the samples of a deep colour image, of which Pillow has shown the top 8 bits."""
-    try:
-        values = pixels.with_opencv(data, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
-    except BadImage:
-        values = shown
+    """Return the samples of a deep colour PNM or JPEG 2000, of which Pillow has shown the top 8 bits."""
+    check_memory(6 * shown.size)
+    values = pixels.with_opencv(data, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
     is_same = values.dtype == np.uint16 and values.shape == shown.shape
-    if is_same and cv2.absdiff(depth.to_8_bits(values, largest), shown).max() <= 1:
-        return values
-    coarse: Array = shown.astype(np.uint16) * (largest // 255)  # a layout that OpenCV does not know
-    return coarse
+    if not is_same or cv2.absdiff(depth.to_8_bits(values, largest), shown).max() > 1:
+        raise BadImage(Fault.NOT_AN_IMAGE)  # a layout that OpenCV does not know
+    return values
 
 
 def _from_pillow(data: bytes, image: "Image.Image") -> Picture:
@@ -81,10 +70,8 @@ def _from_pillow(data: bytes, image: "Image.Image") -> Picture:
     # A PNM's maximum or a JPEG 2000's precision says what white is, unless it is the container's own.
     says_white = image.format in ("PPM", "JPEG2000") and largest < depth.FULL_RANGE and image.mode != "F"
     if image.mode[0] in "IF":
-        values, alpha = np.nan_to_num(np.asarray(image)), None
-        if "transparency" in image.info:
-            alpha = np.where(values == image.info["transparency"], 0, 255).astype(np.uint8)
-        return Picture((depth.to_8_bits(values, depth.FULL_RANGE) if says_white else values)[:, :, None], alpha)
+        values = np.nan_to_num(np.asarray(image))
+        return Picture((depth.to_8_bits(values, depth.FULL_RANGE) if says_white else values)[:, :, None])
     alpha, mode = None, "L" if pillow.is_grey(image) else "RGB"
     is_deep = largest > 255 and not says_white and image.mode in ("RGB", "RGBA")
     if image.has_transparency_data:
@@ -96,6 +83,8 @@ def _from_pillow(data: bytes, image: "Image.Image") -> Picture:
 
 def read(data: bytes) -> Picture:
     """Decode the first frame of a file that has been through its format's check, or raise `BadImage`."""
+    if picture := deep_files.read(data):
+        return picture
     if data.startswith(png.SIGNATURE) and (picture := _from_png(data)):
         return picture
     from shardkit.images import pillow
@@ -130,9 +119,11 @@ def _painted(indices: Array, palette: Array) -> Array:
 
 def visible_pixels(picture: Picture, white: WhiteLevel, channels: int | None = None) -> Array:
     """Return height x width x channels, which by default are the picture's own."""
-    values, alpha, indices = picture
+    values, alpha, indices, is_inverted = picture
     if values.dtype != np.uint8:
         values = white.apply(values)
+    if is_inverted:
+        values = np.invert(values)
     if alpha is not None and alpha.min() < 255:
         values = _flattened(values, alpha, indices)
     values = pixels.with_channels(values, channels or values.shape[2])

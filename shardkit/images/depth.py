@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array
-from shardkit.errors import BadImage, Fault, UsageError
+from shardkit.arrays import Array, cache_sized
+from shardkit.errors import BadImage, Fault, UnclearDepth, UsageError
 
 FULL_RANGE = 65535
 _SENSOR_LEVELS = (255, 1023, 4095, 16383, FULL_RANGE)
@@ -30,10 +30,12 @@ def least_white(values: Array) -> float:
 
 def to_8_bits(values: Array, white: float) -> Array:
     """Values below 0 become black, and those above `white` white."""
+    levels = np.empty(values.shape, np.uint8)
     with np.errstate(all="ignore"):
-        scaled = values.astype(np.float32)
-        scaled *= 255 / white
-        levels: Array = np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+        for rows in cache_sized(len(values), 4 * values.size):
+            scaled = values[rows].astype(np.float32)
+            scaled *= 255 / white
+            levels[rows] = np.rint(scaled.clip(0, 255, out=scaled), out=scaled)
     return levels
 
 
@@ -61,3 +63,18 @@ class WhiteLevel(NamedTuple):
         if not self.fits(least_white(values)):
             raise BadImage(Fault.UNCLEAR_DEPTH)
         return to_8_bits(values, self.value or FULL_RANGE)
+
+
+def common_level(places: dict[float, str], datasets_level: float | None) -> float | None:
+    """Return the one level for some deep images, or refuse. `places` names an image for each `least_white`."""
+    if NO_LEVEL in places:
+        cause = "its values are negative, or their range is none of 0 to 1, 255, 1023, 4095, 16383 and 65535"
+        raise UnclearDepth.at(places[NO_LEVEL], cause)
+    if not places:
+        return None
+    level = datasets_level or max(places)
+    for least, place in places.items():
+        if not WhiteLevel(level).fits(least):
+            other = "the dataset has" if datasets_level else f"{places[level]} needs"
+            raise UnclearDepth.at(place, f"its values need a level of {least}, but {other} {level}")
+    return level

@@ -8,12 +8,13 @@ import numpy as np
 
 from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
-from shardkit.images import convert, pixels, png
+from shardkit.images import convert, deep_files, depth, pixels, png
 from shardkit.images.checking import check
-from shardkit.images.common import PNG, Mask, distinct_values
+from shardkit.images.common import PNG, Mask, check_memory, distinct_values
 from shardkit.images.mask_rule import MaskRule
 
 _NEAR = 64  # how far lossy coding may have moved a level that a map with `*` names
+_SORTING_BYTES = 44  # a pixel, at the peak of `np.unique`
 _LEVELS = np.arange(256)
 _GREYS = _LEVELS.repeat(3).reshape(-1, 3)
 
@@ -25,10 +26,12 @@ class _Picture(NamedTuple):
     colours: Array  # what each place shows, as 8-bit RGB
     numbers: Array  # the value that each place stands for; -1 for a colour
     is_lossy: bool = False
+    is_ambiguous: bool = False  # programs differ on whether its numbers or its colours are meant
 
 
 def _of_numbers(plane: Array) -> _Picture:
     """Return a mask whose samples are deeper than 8 bits."""
+    check_memory(_SORTING_BYTES * plane.size)
     values, places = np.unique(plane, return_inverse=True)
     values = values.astype(np.float64)
     is_class = (values >= 0) & (values == np.floor(values)) & (values < 2**31)
@@ -42,7 +45,33 @@ def _unstretched(values: Array, largest: int, stretched_to: int = 255) -> Array:
     return own
 
 
+def _of_colours(rgba: Array, largest: int = 255, is_lossy: bool = False) -> _Picture:
+    check_memory(_SORTING_BYTES * rgba.size // 4)
+    codes, places = np.unique(rgba.view("<u4"), return_inverse=True)
+    shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
+    colours, alpha = shades[:, :3], shades[:, 3:]
+    if (alpha < 255).any():  # painted on a transparent ground
+        colours = colours * alpha // 255 if colours[alpha[:, 0] > 0].any() else alpha.repeat(3, 1)
+    is_grey = (colours == colours[:, :1]).all(axis=1) & (alpha[:, 0] == 255).all()
+    numbers = np.where(is_grey, _unstretched(colours[:, 0], largest), -1)
+    return _Picture(places.reshape(rgba.shape[:2]), colours, numbers, is_lossy)
+
+
+def _of_deep(values: Array, alpha: Array | None, largest: int = depth.FULL_RANGE) -> _Picture:
+    """A grey mask's transparency is ignored, since it only marks one of the classes."""
+    is_opaque = alpha is None or alpha.min() == 255
+    if values.shape[2] == 1 or (is_opaque and (values == values[:, :, :1]).all()):
+        return _of_numbers(values[:, :, 0])
+    rgba = np.full((*values.shape[:2], 4), 255, np.uint8)
+    rgba[:, :, :3] = depth.to_8_bits(values, 255 if values.max() <= 255 else largest)
+    if alpha is not None:
+        rgba[:, :, 3] = alpha
+    return _of_colours(rgba)
+
+
 def _decoded(data: bytes) -> _Picture:
+    if deep := deep_files.read(data):
+        return _of_deep(deep.values, deep.alpha)
     from shardkit.images import pillow
 
     image = pillow.load(data)
@@ -53,25 +82,16 @@ def _decoded(data: bytes) -> _Picture:
         palette = np.array([*(image.getpalette() or []), *[0] * 768][:768])
         return _Picture(np.asarray(image), palette.reshape(-1, 3), _LEVELS)
     if image.mode in ("1", "L"):
-        return _Picture(np.asarray(image.convert("L")), _GREYS, _unstretched(_LEVELS, min(largest, 255)), is_lossy)
+        is_inverted = pillow.has_inverted(image)
+        numbers = _unstretched(255 - _LEVELS if is_inverted else _LEVELS, min(largest, 255))
+        return _Picture(np.asarray(image.convert("L")), _GREYS, numbers, is_lossy, is_inverted and largest == 1)
     if image.mode[0] in "IF":
         is_stretched = image.format == "PPM" and image.mode == "I"
         return _of_numbers(_unstretched(np.asarray(image), largest, 65535) if is_stretched else np.asarray(image))
     rgba = np.array(image.convert("RGBA"))
     if largest > 255 and image.mode in ("RGB", "RGBA"):
-        values = convert.deep_colours(data, rgba[:, :, :3].copy(), largest)
-        if values.max() <= 255:
-            rgba[:, :, :3] = values
-        elif (values == values[:, :, :1]).all() and rgba[:, :, 3].min() == 255:
-            return _of_numbers(values[:, :, 0])
-    codes, places = np.unique(rgba.view("<u4"), return_inverse=True)
-    shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
-    colours, alpha = shades[:, :3], shades[:, 3:]
-    if (alpha < 255).any():  # painted on a transparent ground
-        colours = colours * alpha // 255 if colours[alpha[:, 0] > 0].any() else alpha.repeat(3, 1)
-    is_grey = (colours == colours[:, :1]).all(axis=1) & (alpha[:, 0] == 255).all()
-    numbers = np.where(is_grey, _unstretched(colours[:, 0], min(largest, 255)), -1)
-    return _Picture(places.reshape(rgba.shape[:2]), colours, numbers, is_lossy)
+        return _of_deep(convert.deep_colours(data, rgba[:, :, :3].copy(), largest), rgba[:, :, 3], largest)
+    return _of_colours(rgba, min(largest, 255), is_lossy)
 
 
 def _mapped(picture: _Picture, rule: MaskRule) -> Array:
@@ -101,7 +121,7 @@ def _classes(picture: _Picture, rule: MaskRule, used: Array) -> Array:
         if numbers - {0} == {255} and np.isin(picture.colours[used].sum(axis=1), (0, 765)).all():
             picture = picture._replace(numbers=picture.colours[:, 0])
         return _mapped(picture, rule)
-    if picture.is_lossy or (picture.numbers[used] < 0).any():
+    if picture.is_lossy or picture.is_ambiguous or (picture.numbers[used] < 0).any():
         raise BadImage(Fault.MASK_NOT_INDEXED)
     return picture.numbers
 

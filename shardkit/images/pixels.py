@@ -46,13 +46,20 @@ def decode_png(contents: png.Contents) -> Array:
     return decoded[:, :, None] if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
 
 
+def _own_white_level(values: Array) -> float:
+    """Return the level of a deep image in adopted shards whose index names none. Format version 1 allows that."""
+    highest = float(values.max())
+    if values.dtype.kind == "f":
+        return 1 if highest <= 2 else max(255, highest)
+    return 255 if highest <= 255 else max(depth.FULL_RANGE, highest)
+
+
 def _decode_other(data: bytes, channels: int, white_level: float | None) -> Array:
     from shardkit.images import convert
 
     picture = convert.read(check(data)[0])
-    if white_level is None and picture.values.dtype != np.uint8:  # its index names none, so it has its own scale
-        least = depth.least_white(picture.values)
-        white_level = max(1, float(picture.values.max())) if least == depth.NO_LEVEL else least
+    if white_level is None and picture.values.dtype != np.uint8:
+        white_level = _own_white_level(picture.values)
     return convert.visible_pixels(picture, WhiteLevel(white_level, is_given=True), channels)
 
 

@@ -18,6 +18,7 @@ from shardkit.images import exif
 from shardkit.images.common import PNG, Checked, check_pixels
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+BITS_AT = 24  # where a file gives its bits a sample
 GREY, RGB, PALETTE, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6  # the colour types
 
 _CHUNK, _CRC, _HEADER = struct.Struct(">I4s"), struct.Struct(">I"), struct.Struct(">IIBBHB")

@@ -11,8 +11,8 @@ from typing import Any
 
 from shardkit import progress, sidecar
 from shardkit.catalog import Index, Run, Shard, Split, offsets_name
-from shardkit.errors import DatasetError, TooManyRejects, UnclearDepth
-from shardkit.images.depth import FULL_RANGE, WhiteLevel
+from shardkit.errors import DatasetError, TooManyRejects
+from shardkit.images.depth import WhiteLevel, common_level
 from shardkit.indexing.keys import Keys
 from shardkit.indexing.scan import Scan, scan
 from shardkit.manifest.labels import are_class_ids
@@ -85,12 +85,7 @@ class _Adoption:
 
     def _white_level(self, white: WhiteLevel) -> float | None:
         """Return the one level at which the loaders read the deep images, if there are any."""
-        if self._deep and not white.is_given:
-            white = WhiteLevel(self._earlier.white_level or min(max(self._deep), FULL_RANGE))
-        for least, place in self._deep.items():
-            if not white.fits(least):
-                raise UnclearDepth(place, 0, white.value)
-        return white.value
+        return white.value if white.is_given else common_level(self._deep, self._earlier.white_level)
 
     def _run(self, split: str, bad: list[Reject], white_level: float | None) -> Run:
         shards = self._shards.get(split, [])

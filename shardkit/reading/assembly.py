@@ -11,7 +11,8 @@ import numpy as np
 
 from shardkit.arrays import Array, by_group, pick, scramble, texts
 from shardkit.errors import Fault
-from shardkit.images import is_out_of_memory, masks, pixels
+from shardkit.images import masks, pixels
+from shardkit.images.common import is_out_of_memory
 from shardkit.reading import labels
 from shardkit.reading.canvas import Allocate, Canvas
 from shardkit.reading.geometry import Geometry

@@ -42,7 +42,7 @@ class Geometry:
 def _stored(data: bytes, white: WhiteLevel) -> Stored:
     if not white.is_given:
         # One image tells its scale only at either end: in between, it may be a dark one on a larger scale.
-        least = images.least_white(data)
+        least = images.needed_level(data)
         white = WhiteLevel(least if least in (1, 255, FULL_RANGE) else None)
     [stored] = images.Recipe(white=white).apply([data])
     if stored is Fault.UNCLEAR_DEPTH:

@@ -23,6 +23,7 @@ from shardkit.storage.window import Window, in_threads
 
 _FLUSH_BYTES = 2_000_000
 _FAR = 0.0005  # seconds; a call that waits longer has crossed a network or moved a disk head
+_FEW_FILES = 12
 _PROBES = 4
 _MAX_THREADS = 128
 _SILENT_SECONDS = 5
@@ -167,9 +168,13 @@ class LocalStore(Store):
             raise StorageError(f"cannot list the folder {self.path(folder).rstrip('/')}: {error.strerror}") from None
 
     def remove(self, names: Sequence[str]) -> None:
-        # Freeing a large file's cached pages takes a core's time.
+        def unlink(name: str) -> None:
+            Path(self.path(name)).unlink(missing_ok=True)
+
+        # Freeing a large file's cached pages takes a core's time. The pool starts no thread until it has a task.
         with self._writing(), ThreadPoolExecutor(4) as pool:
-            deque(pool.map(lambda name: Path(self.path(name)).unlink(missing_ok=True), names), 0)
+            each = pool.map if len(names) > _FEW_FILES else map
+            deque(each(unlink, names), 0)
 
     def prune(self, folder: str) -> None:
         with suppress(OSError):

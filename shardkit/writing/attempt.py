@@ -96,6 +96,8 @@ class Attempt:
 
     def start(self, plan: Plan, recipe: Recipe, spool: Spool, sources: list[Source]) -> None:
         """Take over what an earlier attempt left, with its plan, and remove what cannot be used."""
+        if self.white_level not in (None, recipe.white.value):  # images have been mended, and need another
+            self._earlier = None
         self.plan = self._earlier or plan
         extension = self.job.image_extension or self.plan.image_extension
         self.job = job = self.job._replace(recipe=recipe, image_extension=extension)

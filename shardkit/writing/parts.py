@@ -18,6 +18,7 @@ from shardkit.images.common import SHAPE, Mask
 from shardkit.storage import Store
 from shardkit.text import redact_image
 from shardkit.writing.job import Job, order_keys
+from shardkit.writing.rejects import stop_if_fatal
 from shardkit.writing.source import SampleBatch, Source
 from shardkit.writing.spool import Selection
 
@@ -91,6 +92,8 @@ class _Part:
     def add(self, batch: SampleBatch) -> None:
         """Frame a batch while its images are still in the CPU's cache."""
         job, receipt = self._job, self._receipt
+        # Such a part is never published: on a cluster it could replace the one that is made once the cause is gone.
+        stop_if_fatal({int(receipt["row"][self._fit[at]]): fault for at, fault in batch.faults.items()})
         receipt["fault"][self._fit[list(batch.faults)]] = list(batch.faults.values())
         if not batch.positions:
             return
@@ -164,8 +167,6 @@ def any_is_good(job: Job, source: Source, selection: Selection, among: Array) ->
 def encode(job: Job, source: Source, selection: Selection, name: str, exists: bool) -> Array:
     """Make a part, unless an earlier attempt did and its rejects are still bad. Return its receipt."""
     receipt = _recover(job.out, name, len(selection.rows)) if exists else None
-    if receipt is None or np.isin(receipt["fault"], FATAL).any():
-        return _make(job, source, selection, name)
-    if any_is_good(job, source, selection, receipt["row"][receipt["fault"] > 0]):
+    if receipt is None or any_is_good(job, source, selection, receipt["row"][receipt["fault"] > 0]):
         return _make(job, source, selection, name)
     return receipt

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from shardkit.arrays import Array
-from shardkit.errors import FATAL, Fault, ImageTooLarge, TooManyRejects, UnclearDepth
+from shardkit.errors import FATAL, FatalRow, Fault, TooManyRejects
 from shardkit.text import counted, excerpt, json_line, redact, redact_line
 from shardkit.writing.spool import Spool
 
@@ -44,14 +44,16 @@ def listed(spool: Spool, rejects: Array, first_row: int = 0) -> Iterator[Reject]
                 yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
 
 
-def stop_if_fatal(spool: Spool, rejects: Array, white_level: float | None) -> None:
-    """Raise for the first of these (row, fault) pairs that must not become a reject."""
-    fatal = rejects[np.isin(rejects["fault"], FATAL)]
-    if first := next(listed(spool, fatal), None):
-        place = f"{first.manifest}, line {first.line}: {excerpt(first.path, 200)}"
-        if first.reason == Fault.OUT_OF_MEMORY.reason:
-            raise ImageTooLarge.at(place)
-        raise UnclearDepth(place, int(fatal["row"].min()), white_level)
+def place_of(spool: Spool, row: int) -> str:
+    [selection] = spool.select(np.array([row]))
+    path = excerpt(redact(selection.texts()[0][0]), 200)
+    return f"{spool.manifests[selection.source].name}, line {selection.lines[0]}: {path}"
+
+
+def stop_if_fatal(faults: dict[int, Fault]) -> None:
+    """Raise for the first of these rows that must not become a reject."""
+    if fatal := [row for row, fault in faults.items() if fault in FATAL]:
+        raise FatalRow(min(fatal), faults[min(fatal)])
 
 
 def file_name(split: str, earlier_runs: int) -> str:

@@ -14,7 +14,7 @@ from shardkit.writing.cutting import Assignment, Cutter, part_name
 from shardkit.writing.gather import REJECT, Finished, gather
 from shardkit.writing.job import KEY_END, count_below, order_keys, shard_name
 from shardkit.writing.parts import encode
-from shardkit.writing.rejects import stop_if_fatal, too_many
+from shardkit.writing.rejects import too_many
 from shardkit.writing.shares import Share
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Spool
@@ -96,8 +96,6 @@ class Rounds:
         if self._start:
             receipt = receipt[count_below(order_keys(receipt["row"], self.job.layout), self._start) :]
         rejects = receipt[receipt["fault"] > 0][["row", "fault"]].astype(REJECT)
-        if len(rejects):
-            stop_if_fatal(self.spool, rejects, self.job.recipe.white.value)
         self.tally.add(len(receipt), rejects)
 
     def _record(self, finished: Finished) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 from shardkit import __version__, progress, sidecar
 from shardkit.arrays import Array
 from shardkit.catalog import Index, Run, Shard, Split
-from shardkit.errors import OutputError, UnclearDepth, UsageError
+from shardkit.errors import FatalRow, Fault, ImageTooLarge, OutputError, UsageError
 from shardkit.images import CHECK_VERSION
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
 from shardkit.options import tolerated_rejects
 from shardkit.storage import PRIVATE
+from shardkit.text import counted
 from shardkit.writing import rejects, vocabulary, white_level
 from shardkit.writing.attempt import Attempt
 from shardkit.writing.gather import REJECT
@@ -109,8 +110,8 @@ class Writer:
         jobs = [self._job(index, split, staged) for split in self._settings.splits]
         return [Attempt(self._output, job, identity, self._settings) for job in jobs]
 
-    def _use_white_level(self, level: float | None) -> None:
-        self._settings = replace(self._settings, recipe=replace(self._settings.recipe, white=WhiteLevel(level)))
+    def _use_white_level(self, white: WhiteLevel) -> None:
+        self._settings = replace(self._settings, recipe=replace(self._settings.recipe, white=white))
 
     def _build(self, index: Index, staged: bool) -> Report:
         settings, spool = self._settings, self._spool
@@ -119,18 +120,21 @@ class Writer:
         if not division.count and not division.skipped:
             raise OutputError("every row is left out on request, so there is nothing to write")
         was_begun = any(attempt.was_begun for attempt in attempts)
-        if not settings.recipe.white.is_given:
-            levels = [attempt.white_level for attempt in attempts] + [index.white_level]
-            levels += [one.stored.index.white_level for one in spool.manifests if one.stored]
-            self._use_white_level(next(filter(None, levels), None))
-        try:
-            self._make_shards(index, division, attempts, was_begun)
-        except UnclearDepth as deep:
-            if deep.level:
-                raise
-            self._use_white_level(white_level.survey(spool, division.is_chosen, deep.row, self._pool, settings.quiet))
+        white = white_level.starting_from(settings.recipe.white, index, spool.manifests)
+        survey = white_level.Survey(spool, division.is_chosen, self._pool, settings.quiet, white.value)
+        if any(attempt.white_level for attempt in attempts):  # images may have been mended since it was found
+            survey.find_level()
+        while True:
+            self._use_white_level(white._replace(value=survey.level))
+            try:
+                self._make_shards(index, division, attempts, was_begun)
+                break
+            except FatalRow as error:
+                row, fault = error.row, error.fault
+            if fault is Fault.OUT_OF_MEMORY:
+                raise ImageTooLarge.at(rejects.place_of(spool, row))
+            survey.fit(row)
             attempts = self._attempts(index, staged)
-            self._make_shards(index, division, attempts, was_begun)
         report = self._commit(index, attempts, division.shares)
         return replace(report, skipped=division.skipped, overlaps=list(division.overlaps.values()))
 
@@ -142,10 +146,9 @@ class Writer:
         self._is_resumed = was_begun and any(attempt.chain or attempt.parts for attempt in attempts)
         chains = [finished for attempt in attempts for finished in attempt.chain]
         if self._is_resumed:
-            parts = sum(len(attempt.parts) for attempt in attempts)
-            logger.info(
-                "Resuming, with %d shards and %d parts already done", sum(len(one.shards) for one in chains), parts
-            )
+            shards = counted(sum(len(one.shards) for one in chains), "shard")
+            parts = counted(sum(len(attempt.parts) for attempt in attempts), "group")
+            logger.info("Resuming, with %s written and %s of images checked", shards, parts)
         done = sum(len(one.rejects) + sum(shard.count for shard in one.shards) for one in chains)
         self._pool.start_if_worthwhile((rows - done) * trial.seconds_per_row)
         with (

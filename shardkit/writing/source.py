@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.arrays import Array, pick
-from shardkit.errors import Fault
+from shardkit.errors import FATAL, Fault
 from shardkit.images import Recipe, jpeg_batches
 from shardkit.images.common import OTHER, RAW, SHAPE, Mask, Shape, Stored
 from shardkit.manifest import Manifest
@@ -132,8 +132,11 @@ class Source(NamedTuple):
             if 2 * row not in waiting or 2 * row + 1 not in waiting:
                 continue
             image, mask = waiting.pop(2 * row), waiting.pop(2 * row + 1)
-            if isinstance(image, Fault) or isinstance(mask, Fault):
-                batch.faults[row] = image if isinstance(image, Fault) else Fault.MASK_MISSING
+            if isinstance(image, Fault):
+                batch.faults[row] = image
+                continue
+            if isinstance(mask, Fault):
+                batch.faults[row] = mask if mask in FATAL else Fault.MASK_MISSING
                 continue
             batch.positions.append(row)
             batch.images.append(image)

@@ -64,7 +64,7 @@ def try_rows(spool: Spool, is_chosen: Array, recipe: Recipe) -> Trial:
         for some in [*tries, *([] if chosen is None else [scattered(start, stop, 64)])] if rows else ():
             for selection in spool.select(some[~np.isin(some, list(faults))]):
                 witnesses += trial.take(source, selection, recipe, faults)
-            stop_if_fatal(spool, _chosen(faults, is_chosen), recipe.white.value)
+            stop_if_fatal({row: fault for row, fault in faults.items() if is_chosen[row]})
             if witnesses:
                 break
         tried += len(witnesses) + len(faults)

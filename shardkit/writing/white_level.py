@@ -4,55 +4,105 @@ Few runs have a deep image, so a run starts without a level. The first such imag
 images are surveyed, and the run goes on from where it was: nothing that it had stored was deep.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import compress
 
 import numpy as np
 
 from shardkit import images, progress
 from shardkit.arrays import Array
+from shardkit.catalog import Index
+from shardkit.errors import UnclearDepth, UsageError
 from shardkit.images.common import OTHER
-from shardkit.images.depth import FULL_RANGE
+from shardkit.images.depth import FULL_RANGE, WhiteLevel, common_level
+from shardkit.manifest import Manifest
+from shardkit.writing.rejects import place_of
 from shardkit.writing.source import Source
 from shardkit.writing.spool import Selection, Spool
 from shardkit.writing.workers import Pool, Task
+
+logger = logging.getLogger("shardkit")
 
 _TASK_ROWS = 512
 _SECONDS_A_ROW = 0.002
 
 
-def _least_white(source: Source, selection: Selection) -> float:
-    level = 0.0
-    for batch in source.files(selection.fields(np.flatnonzero(selection.faults == 0))):
-        unchecked = batch.images if batch.shapes is None else compress(batch.images, batch.shapes["format"] == OTHER)
-        level = max([level, *map(images.least_white, unchecked)])
-    return level
+def starting_from(asked: WhiteLevel, index: Index, manifests: list[Manifest]) -> WhiteLevel:
+    """Return the level that was given, else that of the dataset which the run adds to or copies."""
+    datasets = [manifest.stored for manifest in manifests if manifest.stored]
+    levels, is_copy = [dataset.index.white_level for dataset in datasets], len(datasets) == len(manifests)
+    if not asked.is_given:
+        level = next(filter(None, [index.white_level, *levels]), None)
+        return WhiteLevel(level, is_given=level is not None and is_copy and set(levels) == {level})
+    if is_copy and set(levels) != {asked.value} and not any(dataset.is_adopted for dataset in datasets):
+        raise UsageError("--white-level needs the original images: those of a dataset have 8 bits already")
+    return asked
 
 
-def _tasks(spool: Spool, sources: list[Source], rows: Array) -> Iterator[Task]:
-    for start in range(0, len(rows), _TASK_ROWS):
-        for selection in spool.select(rows[start : start + _TASK_ROWS]):
-            yield len(selection.rows), _least_white, (sources[selection.source], selection)
+def _deep_rows(source: Source, selection: Selection) -> list[tuple[float, int]]:
+    """Return the level that each deep image needs, and its row."""
+    fit, found = np.flatnonzero(selection.faults == 0), []
+    for batch in source.files(selection.fields(fit)):
+        for at, data in enumerate(batch.images):
+            is_unchecked = batch.shapes is None or batch.shapes["format"][at] == OTHER
+            if is_unchecked and (level := images.needed_level(data)):
+                found.append((level, int(selection.rows[fit[batch.positions[at]]])))
+    return found
 
 
-def survey(spool: Spool, is_chosen: Array, first_deep: int, pool: Pool, quiet: bool) -> float:
-    """Return the lowest usual level that holds every chosen image. One that fits none is refused later, by its row."""
-    sources = list(map(Source.of, spool.manifests))
-    [first] = spool.select(np.array([first_deep]))
-    level = _least_white(sources[first.source], first)
-    if level >= FULL_RANGE:  # no other image could change that
-        return FULL_RANGE
-    rows = np.flatnonzero(is_chosen)
-    pool.start_if_worthwhile(len(rows) * _SECONDS_A_ROW)
-    with (
-        pool,
-        progress.Bar("Finding the white level (--white-level spares this)", quiet, len(rows)) as bar,
-        closing(pool.run(_tasks(spool, sources, rows))) as results,
-    ):
-        for count, least in results:
-            bar.update(count)
-            level = max(level, least)
-            if level >= FULL_RANGE:
-                return FULL_RANGE
-    return level or FULL_RANGE
+class Survey:
+    """Reads a run's images for their levels. A `level` that the run has from the start is never changed."""
+
+    def __init__(self, spool: Spool, is_chosen: Array, pool: Pool, quiet: bool, level: float | None) -> None:
+        self._spool, self._is_chosen, self._pool, self._quiet = spool, is_chosen, pool, quiet
+        self.level = self._datasets_level = level
+        self._first_rows: dict[float, int] = {}  # by the level that they need
+
+    def _tasks(self, rows: Array) -> Iterator[Task]:
+        sources = list(map(Source.of, self._spool.manifests))
+        for start in range(0, len(rows), _TASK_ROWS):
+            for selection in self._spool.select(rows[start : start + _TASK_ROWS]):
+                yield len(selection.rows), _deep_rows, (sources[selection.source], selection)
+
+    @property
+    def _has_seen_enough(self) -> bool:
+        return max(self._first_rows, default=0) >= FULL_RANGE
+
+    def _read(self, rows: Array) -> None:
+        self._pool.start_if_worthwhile(len(rows) * _SECONDS_A_ROW)
+        title = "Finding the white level (--white-level spares this)"
+        with (
+            self._pool,
+            progress.Bar(title, self._quiet or len(rows) == 1, len(rows)) as bar,
+            closing(self._pool.run(self._tasks(rows))) as results,
+        ):
+            for count, found in results:
+                bar.update(count)
+                for level, row in found:
+                    self._first_rows[level] = min(row, self._first_rows.get(level, row))
+                if self._has_seen_enough:
+                    return
+
+    def _common_level(self) -> float | None:
+        places = {level: place_of(self._spool, row) for level, row in sorted(self._first_rows.items())}
+        level = common_level(places, self._datasets_level)
+        if level and not self.level:
+            logger.info("%s needs a white level of %s, which all deep images get", places[level], level)
+        return level
+
+    def find_level(self) -> None:
+        """Take the lowest usual level that holds every image, unless there is one already."""
+        if self.level is None:
+            if not self._has_seen_enough:
+                self._read(np.flatnonzero(self._is_chosen))
+            self.level = self._common_level()
+
+    def fit(self, row: int) -> None:
+        """Find a level for the deep image that has stopped the run, or say why the run's level does not fit it."""
+        had_level = self.level is not None
+        self._read(np.array([row]))
+        self.find_level()
+        if had_level or self.level is None:
+            self._common_level()
+            raise UnclearDepth.at(place_of(self._spool, row), "it has changed while it was read")
