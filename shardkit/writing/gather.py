@@ -20,7 +20,7 @@ from shardkit.writing.parts import Checksummed, facts_type
 
 REJECT = np.dtype([("row", "<u4"), ("fault", "u1")])
 # A window takes a range from each part. On a disk it is no larger than makes that worth a call, to spare the cache.
-_DISK_RANGE_BYTES, _DISK_WINDOW_BYTES = 100_000, 6_000_000
+_DISK_RANGE_BYTES, _DISK_WINDOW_BYTES = 100_000, 4_000_000
 _BUCKET_WINDOW_BYTES = 48_000_000
 
 
