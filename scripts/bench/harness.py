@@ -132,7 +132,7 @@ def family_memory(process: psutil.Process, field: str = "rss") -> int:
 
 def footprint(command: Command, pause: float = 0.02) -> tuple[int, float]:
     """Return the peak of the resident memory of all of a command's processes together, and its own CPU seconds."""
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     peak, busy = 0, 0.0
     while process.poll() is None:
         peak = max(peak, family_memory(process))

@@ -48,7 +48,7 @@ def inspect(data: bytes) -> tuple[Shape, float]:
 
 def needed_level(data: bytes) -> float:
     """Return a file's `least_white`, or 0 if it is bad or not deep. JPEGs and other PNGs are not even decoded."""
-    if data.startswith(jpeg.START) or (data.startswith(png.SIGNATURE) and not data.startswith(b"\x10", png.BITS_AT)):
+    if data.startswith(jpeg.START) or (data.startswith(png.SIGNATURE) and not png.is_deep(data)):
         return 0
     try:
         return inspect(data)[1]

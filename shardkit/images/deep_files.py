@@ -81,7 +81,7 @@ def _from_tiff(data: bytes) -> Picture | None:
 def read(data: bytes) -> Picture | None:
     """Decode a checked PNG or a TIFF's first page, or raise `BadImage`. Return None for any file that is not deep."""
     if data.startswith(png.SIGNATURE):
-        return _from_png(png.parse(data)) if data[png.BITS_AT] == 16 else None
+        return _from_png(png.parse(data)) if png.is_deep(data) else None
     if not data.startswith(_TIFF_STARTS):
         return None
     try:

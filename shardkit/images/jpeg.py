@@ -16,7 +16,7 @@ import simplejpeg
 
 from shardkit.errors import BadImage, Fault
 from shardkit.images import exif
-from shardkit.images.common import JPEG, Checked, check_memory, check_pixels
+from shardkit.images.common import JPEG, Checked, check_memory, check_pixels, is_out_of_memory
 
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
 BASELINE, EXTENDED, PROGRESSIVE = 0xC0, 0xC1, 0xC2  # the kinds of frame that every reader decodes
@@ -132,7 +132,7 @@ def _complaint(data: bytes) -> str:
     try:
         simplejpeg.decode_jpeg(data, *CHECK_OPTIONS)
     except ValueError as error:
-        if "Insufficient memory" in str(error):
+        if is_out_of_memory(error):
             raise MemoryError from None
         return str(error)
     return ""

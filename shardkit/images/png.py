@@ -70,6 +70,10 @@ class Contents(NamedTuple):
         return exif.Exif(found[0].orientation, found[0].is_well_formed and len(found) == 1) if found else exif.Exif()
 
 
+def is_deep(data: bytes) -> bool:
+    return data.startswith(b"\x10", BITS_AT)
+
+
 def parse(data: bytes) -> Contents:
     """Take a PNG apart, or raise `BadImage`."""
     pieces: list[bytes] = []

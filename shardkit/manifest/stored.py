@@ -76,7 +76,6 @@ class StoredRows:
         self.holdouts: dict[str, str] = {split or name: latest[name].get("holdout", "") for name in names}
         self.labels = index.labels
         self.is_checked = all(run.settings.get("check") == CHECK_VERSION for run in index.runs)
-        self.is_adopted = any(shard.origin != "shardkit" for name in names for shard in index.splits[name].shards)
         self.fixes: Fixes | None = None
 
     def _blocks(self, remarks: list[str]) -> Iterator[Rows]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import IO
 
 from shardkit.errors import Fault
-from shardkit.storage.files import Attempt, Files, one_by_one
+from shardkit.storage.files import Attempt, Files, in_order
 from shardkit.text import IMAGE_EXTENSION
 
 PRIVATE = "__shardkit__"
@@ -23,9 +23,7 @@ class Store(Files):
 
     def ranges(self, ranges: Sequence[Range]) -> list[bytes | Fault]:
         """Read (name, start, stop) ranges, in order. A range is short where its file ends early."""
-        runs = self._settle(self._ranges, ranges, ())
-        found = dict(one_by_one(runs))
-        return [found[position] for position in range(len(ranges))]
+        return in_order(self._settle(self._ranges, ranges, ()), len(ranges))
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
         """As `ranges`, by column."""

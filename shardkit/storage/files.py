@@ -73,6 +73,11 @@ def one_by_one(runs: Runs[T]) -> Iterator[tuple[int, T | Fault]]:
             yield from enumerate(outcome, first)
 
 
+def in_order(runs: Runs[T], count: int) -> list[T | Fault]:
+    found = dict(one_by_one(runs))
+    return [found[position] for position in range(count)]
+
+
 class Files(ABC):
     """Files that can be read by name. Names are literal, never patterns. Instances can be pickled."""
 

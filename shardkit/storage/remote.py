@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
 from shardkit.storage.base import TEMPORARY, Range, Store
-from shardkit.storage.files import Attempt, Page, Patience, one_by_one
+from shardkit.storage.files import Attempt, Page, Patience, in_order
 from shardkit.text import SECRET_NAME, redact
 
 if TYPE_CHECKING:
@@ -114,8 +114,7 @@ class RemoteStore(Store):
     def _do(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any]) -> list[Any]:
         """Make calls, with retries, and return their results or faults in order."""
         runs = self._settle(lambda some: self._attempt(lambda client, item, _: call(client, item), some), items, ())
-        found = dict(one_by_one(runs))
-        return [found[position] for position in range(len(items))]
+        return in_order(runs, len(items))
 
     def _change(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any], *harmless: Fault) -> None:
         for outcome in self._do(call, items):

@@ -7,6 +7,7 @@ images are surveyed, and the run goes on from where it was: nothing that it had 
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cached_property
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def starting_from(asked: WhiteLevel, index: Index, manifests: list[Manifest]) ->
     if not asked.is_given:
         level = next(filter(None, [index.white_level, *levels]), None)
         return WhiteLevel(level, is_given=level is not None and is_copy and set(levels) == {level})
-    if is_copy and set(levels) != {asked.value} and not any(dataset.is_adopted for dataset in datasets):
+    if is_copy and set(levels) != {asked.value} and not any(dataset.index.is_adopted for dataset in datasets):
         raise UsageError("--white-level needs the original images: those of a dataset have 8 bits already")
     return asked
 
@@ -59,50 +60,58 @@ class Survey:
         self.level = self._datasets_level = level
         self._first_rows: dict[float, int] = {}  # by the level that they need
 
+    @cached_property
+    def _sources(self) -> list[Source]:
+        return list(map(Source.of, self._spool.manifests))
+
     def _tasks(self, rows: Array) -> Iterator[Task]:
-        sources = list(map(Source.of, self._spool.manifests))
         for start in range(0, len(rows), _TASK_ROWS):
             for selection in self._spool.select(rows[start : start + _TASK_ROWS]):
-                yield len(selection.rows), _deep_rows, (sources[selection.source], selection)
+                yield len(selection.rows), _deep_rows, (self._sources[selection.source], selection)
 
     @property
     def _has_seen_enough(self) -> bool:
         return max(self._first_rows, default=0) >= FULL_RANGE
 
-    def _read(self, rows: Array) -> None:
+    def _note(self, deep_rows: list[tuple[float, int]]) -> None:
+        for level, row in deep_rows:
+            self._first_rows[level] = min(row, self._first_rows.get(level, row))
+
+    def _read_all(self) -> None:
+        rows = np.flatnonzero(self._is_chosen)
         self._pool.start_if_worthwhile(len(rows) * _SECONDS_A_ROW)
-        title = "Finding the white level (--white-level spares this)"
         with (
             self._pool,
-            progress.Bar(title, self._quiet or len(rows) == 1, len(rows)) as bar,
+            progress.Bar("Finding the white level (--white-level spares this)", self._quiet, len(rows)) as bar,
             closing(self._pool.run(self._tasks(rows))) as results,
         ):
-            for count, found in results:
+            for count, deep_rows in results:
                 bar.update(count)
-                for level, row in found:
-                    self._first_rows[level] = min(row, self._first_rows.get(level, row))
+                self._note(deep_rows)
                 if self._has_seen_enough:
                     return
 
-    def _common_level(self) -> float | None:
-        places = {level: place_of(self._spool, row) for level, row in sorted(self._first_rows.items())}
-        level = common_level(places, self._datasets_level)
-        if level and not self.level:
-            logger.info("%s needs a white level of %s, which all deep images get", places[level], level)
-        return level
+    def _places(self) -> dict[float, str]:
+        return {level: place_of(self._spool, row) for level, row in sorted(self._first_rows.items())}
 
     def find_level(self) -> None:
         """Take the lowest usual level that holds every image, unless there is one already."""
-        if self.level is None:
-            if not self._has_seen_enough:
-                self._read(np.flatnonzero(self._is_chosen))
-            self.level = self._common_level()
+        if self.level is not None:
+            return
+        if not self._has_seen_enough:
+            self._read_all()
+        places = self._places()
+        self.level = common_level(places, None)
+        if self.level:
+            logger.info("%s needs a white level of %s, which all deep images get", places[self.level], self.level)
 
     def fit(self, row: int) -> None:
         """Find a level for the deep image that has stopped the run, or say why the run's level does not fit it."""
-        had_level = self.level is not None
-        self._read(np.array([row]))
-        self.find_level()
-        if had_level or self.level is None:
-            self._common_level()
-            raise UnclearDepth.at(place_of(self._spool, row), "it has changed while it was read")
+        [selection] = self._spool.select(np.array([row]))
+        self._note(_deep_rows(self._sources[selection.source], selection))
+        if self.level is None:
+            self.find_level()
+            if self.level:
+                return
+        common_level(self._places(), self._datasets_level)  # raises, with the images that disagree
+        raise UnclearDepth.at(place_of(self._spool, row), "it has changed while it was read")
