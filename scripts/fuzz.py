@@ -21,14 +21,17 @@ import numpy as np
 from PIL import Image
 
 import shardkit
-from shardkit.images import masks
 from shardkit.images.mask_rule import MaskRule
-from shardkit.indexing.keys import Keys
-from shardkit.indexing.scan import scan
-from shardkit.manifest import Codes, Manifest
-from shardkit.manifest.codes import Charset
-from shardkit.options import DIALECTS, LABELS, Parsing
+from shardkit.images.recipe import Recipe
+from shardkit.schema.mask import MaskField
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import DIALECTS, LABELS, Parsing
+from shardkit.sources.reading import ManifestReader
+from shardkit.sources.sniffing import LabelOptions
 from shardkit.storage import connect
+from shardkit.tools.indexing.keys import SampleKeys
+from shardkit.tools.indexing.scan import scan
 
 LISTS = [
     'a.jpg\tx y\n["b.jpg", "c.jpg"]\t"0,00"\n',
@@ -87,18 +90,18 @@ def parsers(folder: Path) -> dict[str, Callable[[random.Random], object]]:
             lexicon=sometimes(codes),
         )
         return [
-            (len(rows), "".join(rows.paths + rows.labels).encode())
-            for rows in Manifest(file, parsing, None).rows(Codes(charset))
+            (len(block), "".join(block.paths + block.labels).encode())
+            for block in ManifestReader(Manifest(file, parsing, None), LabelOptions(charset))
         ]
 
     def mask(pick: random.Random) -> object:
         text = mutated(b"0=0,#010101=1,2,2,2=2,*=3", pick).decode(errors="replace")
         rule = MaskRule.parse(*pick.choice([(None, None), (1, None), (None, text)]))
-        return masks.store(mutated(pick.choice(pictures), pick), rule, (8, 8), (4, 4))
+        return MaskField().encode(mutated(pick.choice(pictures), pick), Recipe(mask_rule=rule), (8, 8), (4, 4))
 
     def shard(pick: random.Random) -> object:
         file.write_bytes(mutated(pick.choice(shards), pick))
-        return scan(connect(folder), file.name, Keys())
+        return scan(connect(folder), file.name, SampleKeys())
 
     return {"manifest": manifest, "mask": mask, "shard": shard}
 

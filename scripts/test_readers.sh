@@ -7,4 +7,4 @@ cd "$(dirname "$0")/.."
 readers=${READERS:-$PWD/.venv/readers}
 [ -x "$readers/bin/python" ] || python3 -m venv "$readers"
 "$readers/bin/python" -m pip install --quiet datasets pillow nvidia-dali-cuda120
-SHARDKIT_READERS=$readers/bin/python "${PYTEST:-.venv/bin/pytest}" -q tests/test_readers.py
+SHARDKIT_READERS=$readers/bin/python "${PYTEST:-.venv/bin/pytest}" -q tests/formats/test_readers.py

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING
 from shardkit.errors import ShardkitError
 
 if TYPE_CHECKING:
-    from shardkit.alphabet import Alphabet
-    from shardkit.indexing.api import index
-    from shardkit.reading.dataset import Dataset, Sample, open
-    from shardkit.reading.feed import Mix, mix
-    from shardkit.reading.geometry import preprocess
-    from shardkit.reading.keras_callback import KerasCheckpoint as KerasCheckpoint
-    from shardkit.reading.loader import Loader
-    from shardkit.reports.check import CheckReport, check, stat
-    from shardkit.reports.doctor import doctor
-    from shardkit.reports.info import info
-    from shardkit.reports.keras_watch import KerasWatch as KerasWatch
-    from shardkit.reports.preview import preview
-    from shardkit.reports.verify import verify
-    from shardkit.reports.watch import watch
+    from shardkit.adapters.keras_checkpoint import KerasCheckpoint as KerasCheckpoint
+    from shardkit.adapters.keras_watch import KerasWatch as KerasWatch
+    from shardkit.loading.geometry import preprocess
+    from shardkit.loading.loader import Loader
+    from shardkit.loading.watch import watch
+    from shardkit.reading import Dataset, Mix, Sample, mix, open
+    from shardkit.schema.alphabet import Alphabet
+    from shardkit.tools.check import CheckReport, check, stat
+    from shardkit.tools.doctor import doctor
+    from shardkit.tools.indexing.api import index
+    from shardkit.tools.info import info
+    from shardkit.tools.preview import preview
+    from shardkit.tools.verify import verify
     from shardkit.writing.api import write
     from shardkit.writing.report import Report
 
@@ -52,20 +51,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "alphabet": ["Alphabet"],
-    "indexing.api": ["index"],
-    "reading.dataset": ["Dataset", "Sample", "open"],
-    "reading.feed": ["Mix", "mix"],
-    "reading.geometry": ["preprocess"],
-    "reading.keras_callback": ["KerasCheckpoint"],
-    "reading.loader": ["Loader"],
-    "reports.check": ["CheckReport", "check", "stat"],
-    "reports.doctor": ["doctor"],
-    "reports.info": ["info"],
-    "reports.keras_watch": ["KerasWatch"],
-    "reports.preview": ["preview"],
-    "reports.verify": ["verify"],
-    "reports.watch": ["watch"],
+    "adapters.keras_checkpoint": ["KerasCheckpoint"],
+    "adapters.keras_watch": ["KerasWatch"],
+    "loading.geometry": ["preprocess"],
+    "loading.loader": ["Loader"],
+    "loading.watch": ["watch"],
+    "reading": ["Dataset", "Mix", "Sample", "mix", "open"],
+    "schema.alphabet": ["Alphabet"],
+    "tools.check": ["CheckReport", "check", "stat"],
+    "tools.doctor": ["doctor"],
+    "tools.indexing.api": ["index"],
+    "tools.info": ["info"],
+    "tools.preview": ["preview"],
+    "tools.verify": ["verify"],
     "writing.api": ["write"],
     "writing.report": ["Report"],
 }

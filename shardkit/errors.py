@@ -50,9 +50,9 @@ class UnclearDepth(ShardkitError):
 class FatalRow(ShardkitError):
     """A task met a row with one of the `FATAL` faults. The driver, which can name the row, catches this."""
 
-    def __init__(self, row: int, fault: "Fault") -> None:
-        super().__init__(row, fault)
-        self.row, self.fault = row, fault
+    def __init__(self, position: int, fault: "Fault") -> None:
+        super().__init__(position, fault)
+        self.position, self.fault = position, fault
 
 
 class OutputError(ShardkitError):
@@ -120,73 +120,57 @@ class MissingExtra(ShardkitError, ImportError):
 class Fault(IntEnum):
     """Why one row is rejected. Its name in lower case is the `reason` in the reject list."""
 
-    MISSING = 1
-    FORBIDDEN = 2
-    NOT_A_FILE = 3
-    EMPTY = 4
-    FILE_TOO_LARGE = 5
-    TOO_MANY_PIXELS = 6
-    NOT_AN_IMAGE = 7
-    TRUNCATED = 8
-    DAMAGED = 9
-    BAD_ROW = 10
-    BAD_LABEL = 11
-    REPEATED = 12  # only `check` reports it; `write` keeps such a row
-    FILTERED = 13  # left out on request, and so no reject
-    NO_LABEL = 14
-    UNKNOWN_CHARACTER = 15
-    UNKNOWN_ID = 16
-    MASK_MISSING = 17
-    MASK_UNREADABLE = 18
-    MASK_SIZE = 19
-    MASK_NOT_INDEXED = 20
-    MASK_VALUE = 21
-    OUT_OF_MEMORY = 22
-    UNCLEAR_DEPTH = 23
+    MISSING = 1, "no such file"
+    FORBIDDEN = 2, "permission denied"
+    NOT_A_FILE = 3, "a folder or a device, not a file"
+    EMPTY = 4, "the file is empty"
+    FILE_TOO_LARGE = 5, "the file is over the limit of 256 MB; scale it down"
+    TOO_MANY_PIXELS = (
+        6,
+        (
+            "over the limit of 178 megapixels or 1,000,000 a side; scale it down, or give --resize if it is grey and "
+            "has at most 200 megapixels"
+        ),
+    )
+    NOT_AN_IMAGE = 7, "not an image in a known format"
+    TRUNCATED = 8, "the image is cut short"
+    DAMAGED = 9, "the image data is damaged"
+    BAD_ROW = 10, "the line does not have the layout of the other rows"
+    BAD_LABEL = 11, "the label is not of the kind that the other rows have"
+    # Only `check` reports this one; `write` keeps such a row.
+    REPEATED = 12, "an earlier row has the same path"
+    FILTERED = 13, "left out on request"
+    NO_LABEL = 14, "the image has no label"
+    UNKNOWN_CHARACTER = 15, "the label has a character that the charset lacks; --extend-charset adds it"
+    UNKNOWN_ID = 16, "the label has a number that names nothing in the charset or lexicon; is that the right file?"
+    MASK_MISSING = 17, "the mask is missing or forbidden"
+    MASK_UNREADABLE = 18, "the mask is no sound image"
+    MASK_SIZE = 19, "the mask's size is not that of the upright image"
+    MASK_NOT_INDEXED = (
+        20,
+        (
+            "the mask is lossy, in colour, or a 1-bit TIFF whose 0 is white, so give --mask-threshold or --mask-map to "
+            "make classes"
+        ),
+    )
+    MASK_VALUE = 21, "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255"
+    OUT_OF_MEMORY = 22, "the image is too large for the memory at hand"
+    UNCLEAR_DEPTH = 23, "the image has more than 8 bits, and it is unclear which value is white"
+
+    detail: str
+
+    def __new__(cls, number: int, detail: str = "") -> "Fault":
+        fault = int.__new__(cls, number)
+        fault._value_, fault.detail = number, detail
+        return fault
 
     @property
     def reason(self) -> str:
         return self.name.lower()
 
-    @property
-    def detail(self) -> str:
-        return _DETAILS[self]
-
 
 # These stop the run: the image is sound, and leaving it out would depend on the machine or on a guess.
 FATAL = [Fault.OUT_OF_MEMORY, Fault.UNCLEAR_DEPTH]
-
-_DETAILS = {
-    Fault.MISSING: "no such file",
-    Fault.FORBIDDEN: "permission denied",
-    Fault.NOT_A_FILE: "a folder or a device, not a file",
-    Fault.EMPTY: "the file is empty",
-    Fault.FILE_TOO_LARGE: "the file is over the limit of 256 MB; scale it down",
-    Fault.TOO_MANY_PIXELS: (
-        "over the limit of 178 megapixels or 1,000,000 a side; scale it down, or give --resize if it is grey and "
-        "has at most 200 megapixels"
-    ),
-    Fault.NOT_AN_IMAGE: "not an image in a known format",
-    Fault.TRUNCATED: "the image is cut short",
-    Fault.DAMAGED: "the image data is damaged",
-    Fault.BAD_ROW: "the line does not have the layout of the other rows",
-    Fault.REPEATED: "an earlier row has the same path",
-    Fault.BAD_LABEL: "the label is not of the kind that the other rows have",
-    Fault.FILTERED: "left out on request",
-    Fault.NO_LABEL: "the image has no label",
-    Fault.UNKNOWN_CHARACTER: "the label has a character that the charset lacks; --extend-charset adds it",
-    Fault.UNKNOWN_ID: "the label has a number that names nothing in the charset or lexicon; is that the right file?",
-    Fault.MASK_MISSING: "the mask is missing or forbidden",
-    Fault.MASK_UNREADABLE: "the mask is no sound image",
-    Fault.MASK_SIZE: "the mask's size is not that of the upright image",
-    Fault.MASK_NOT_INDEXED: (
-        "the mask is lossy, in colour, or a 1-bit TIFF whose 0 is white, so give --mask-threshold or --mask-map to "
-        "make classes"
-    ),
-    Fault.MASK_VALUE: "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255",
-    Fault.OUT_OF_MEMORY: "the image is too large for the memory at hand",
-    Fault.UNCLEAR_DEPTH: "the image has more than 8 bits, and it is unclear which value is white",
-}
 
 
 class BadImage(ShardkitError, ValueError):

@@ -26,7 +26,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import shardkit  # noqa: E402
-from helpers import make_corpus, read  # noqa: E402
+from helpers import lay, make_corpus, read, write  # noqa: E402
 
 # A shell starts background jobs deaf to Ctrl-C, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -90,3 +90,26 @@ def tf():
         tensorflow.config.list_physical_devices("CPU")[0], [tensorflow.config.LogicalDeviceConfiguration()] * 2
     )
     return tensorflow
+
+
+@pytest.fixture
+def write_images(tmp_path, out):
+    """Writes images under a list; by default one that has them all."""
+
+    def write_images(images, text=None, name="m.txt", **options):
+        lay(tmp_path, images | {name: text or "".join(f"{path}\tx\n" for path in images)})
+        return write(tmp_path / name, out, **options)
+
+    return write_images
+
+
+@pytest.fixture
+def dataset(corpus, tmp_path):
+    """Writes one image under each of some labels."""
+
+    def make(texts, name="out", **options):
+        manifest = corpus.listing(tmp_path / "m.txt", [("d0/0.jpg", label) for label in texts])
+        write(manifest, tmp_path / name, root=corpus.root, shuffle=False, shard_size=4, **options)
+        return tmp_path / name
+
+    return make

@@ -1,7 +1,9 @@
 """Fixtures' raw material, and ways to run and watch the product."""
 
 import io
+import itertools
 import json
+import os
 import random
 import subprocess
 import sys
@@ -12,11 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from PIL import Image
 
 import shardkit
-from shardkit.manifest import Codes, Manifest, described
-from shardkit.manifest.codes import Charset
+from shardkit.errors import Fault
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import per_manifest
+from shardkit.sources.reading import ManifestReader
+from shardkit.sources.sniffing import LabelOptions
 
 COMMAND = [sys.executable, "-m", "shardkit"]
 
@@ -71,12 +78,12 @@ def make_corpus(root, count, seed=0):
 
 def read(location, charset=None, charset_encoding="utf-8", first_id=None, **options):
     """A manifest's (path, label) pairs, with (line, fault) for a bad row."""
-    codes = Codes(charset and Charset.load(charset, charset_encoding, first_id, None), None, charset_encoding, first_id)
-    manifest = Manifest(*described(location, options)[0], None)
+    charset = charset and Charset.load(charset, charset_encoding, first_id, None)
+    manifest = Manifest(*per_manifest(location, options)[0], None)
     return [
-        (rows.lines[at], rows.faults[at]) if at in rows.faults else (rows.paths[at], rows.labels[at])
-        for rows in manifest.rows(codes)
-        for at in range(len(rows))
+        (line, Fault(fault)) if fault else (path, label)
+        for block in ManifestReader(manifest, LabelOptions(charset, None, charset_encoding, first_id))
+        for path, label, line, fault in zip(block.paths, block.labels, block.lines.tolist(), block.faults, strict=True)
     ]
 
 
@@ -157,3 +164,38 @@ def children(marker, parent=None):
 
 def indices(loader):
     return [batch["index"].tolist() for batch in loader]
+
+
+class Crash(BaseException):
+    pass
+
+
+def crashing(after, call):
+    """Make a call in which the file system takes `after` changes and then none. Say whether it crashed."""
+    changes = itertools.count()
+
+    def guarded(change):
+        def attempt(path, *arguments, **options):
+            if "/locks/" not in str([path, *arguments]) and next(changes) >= after:
+                raise Crash
+            return change(path, *arguments, **options)
+
+        return attempt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", guarded(os.replace))
+        patch.setattr(os, "unlink", guarded(os.unlink))
+        try:
+            call()
+        except Crash:
+            return True
+    return False
+
+
+A_JPEG = encoded(pixels(0, 64, 256))
+
+
+GOOD_IMAGES = {f"good/{number}.jpg": A_JPEG for number in range(6)}
+
+WORDS = ["Gate", "no.7!", "aa", "ß字", "", "bookkeeper"]
+LOWER = shardkit.Alphabet("0123456789abcdefghijklmnopqrstuvwxyz", blank="last")

@@ -1,6 +1,5 @@
 """The manual's examples and the training scripts run."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -21,6 +20,7 @@ def folder(corpus, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_examples_run(folder):
     pages = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/readers.md"}, reverse=True)]
     blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
@@ -28,6 +28,7 @@ def test_the_examples_run(folder):
     assert "Epoch 2/2" in script(folder, "\n".join(blocks), cwd=folder).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["train_crnn.py", "train_torch.py"])
 def test_the_training_scripts_learn(folder, name):
     done = subprocess.run(
@@ -36,13 +37,3 @@ def test_the_training_scripts_learn(folder, name):
     assert "of 40 held-out words" in done.stdout, done.stderr
     losses = [float(loss) for loss in re.findall(r" loss:? ([0-9.]+)", done.stdout)]
     assert losses[2] < losses[0]
-
-
-def test_imports_point_one_way():
-    line = re.search(r"`errors`.*?`cli`", (ROOT / "docs/architecture.md").read_text(), re.S)[0]
-    layers = {name: depth for depth, layer in enumerate(line.split("→")) for name in re.findall(r"`(\w+)", layer)}
-    for file in (ROOT / "shardkit").rglob("*.py"):
-        own = file.relative_to(ROOT / "shardkit").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("shardkit.") and not own.startswith("__"):
-                assert layers[node.module.split(".")[1]] <= layers[own], (file, node.module)

@@ -31,11 +31,11 @@ def flip(sample, rng):
 
 
 LOADERS = {
-    "fixed size": dict(size=(12, 24), channels=1, epoch=1),
-    "free width": dict(size=(8, None), channels=3, seed=5),
-    "blocks, rank 1 of 2": dict(size=(16, 16), shuffle="blocks", rank=1, world_size=2),
-    "in order, resumed": dict(size=(16, 16), shuffle=False, start_step=2, drop_remainder=True),
-    "transform": dict(size=(12, None), max_width=20, transform=flip),
+    "fixed size": {"size": (12, 24), "channels": 1, "epoch": 1},
+    "free width": {"size": (8, None), "channels": 3, "seed": 5},
+    "blocks, rank 1 of 2": {"size": (16, 16), "shuffle": "blocks", "rank": 1, "world_size": 2},
+    "in order, resumed": {"size": (16, 16), "shuffle": False, "start_step": 2, "drop_remainder": True},
+    "transform": {"size": (12, None), "max_width": 20, "transform": flip},
 }
 
 

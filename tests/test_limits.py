@@ -16,9 +16,10 @@ from PIL import Image
 import shardkit
 from bench.harness import SCRIPTS
 from helpers import cli, encoded, lay, pixels, script, tree, write
-from shardkit import machine, sidecar
 from shardkit.errors import ImageTooLarge, ManifestError, OutputError
-from shardkit.writing import spool
+from shardkit.runtime import machine
+from shardkit.schema import sidecar
+from shardkit.sources import spool
 
 GOOD = encoded(pixels(0))
 
@@ -74,6 +75,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_input_past_a_limit_is_refused(tmp_path, case):
     files, options, message = CASES[case]
@@ -102,6 +104,7 @@ def test_limits_too_large_to_reach_are_enforced(corpus, out, monkeypatch, module
         write(corpus.manifest, out, workers=1)
 
 
+@pytest.mark.slow
 def test_nothing_of_linux_is_needed(corpus, place, tmp_path, out):
     lay(
         tmp_path,
@@ -128,11 +131,13 @@ for out in sys.argv[2:4]:
     assert tree(out) == bucket.files() == tree(tmp_path / "cli") == tree(tmp_path / "expected")
 
 
+@pytest.mark.slow
 def test_a_few_rounds_of_random_faults():
     done = subprocess.run([sys.executable, SCRIPTS / "faults.py", "--rounds", "6"], capture_output=True, text=True)
     assert "All 6 rounds ended in the bytes of an undisturbed run" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(("name", "mode"), [("big.png", "RGBA"), ("big.tiff", "RGB"), ("big.jpg", "RGB")])
 def test_an_image_too_large_for_the_memory_names_its_row_and_the_run_resumes(tmp_path, out, name, mode, workers):
@@ -151,6 +156,7 @@ def test_an_image_too_large_for_the_memory_names_its_row_and_the_run_resumes(tmp
     assert len(shardkit.open(out)) == 101
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("big.webp", {"method": 0}), ("big.jp2", {})])
 def test_a_codec_that_runs_out_of_memory_gives_no_reject(tmp_path, out, name, options):
     Image.new("RGB", (7000, 7000) if name == "big.webp" else (4500, 4500), "grey").save(tmp_path / name, **options)

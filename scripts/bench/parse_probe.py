@@ -9,9 +9,12 @@ import time
 
 import psutil
 
-from shardkit.manifest import Codes, Manifest, documents  # noqa: F401
-from shardkit.manifest.codes import Charset
-from shardkit.options import Parsing
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import Parsing
+from shardkit.sources.readers import documents  # noqa: F401
+from shardkit.sources.reading import ManifestReader
+from shardkit.sources.sniffing import LabelOptions
 
 
 def bare_loop(file: str, separator: str) -> float:
@@ -32,9 +35,10 @@ def bare_loop(file: str, separator: str) -> float:
 def parse(name: str, file: str, charset: str) -> tuple[float, int]:
     process, started = psutil.Process(), time.perf_counter()
     before = peak = process.memory_info().rss
-    codes = Codes(Charset.load(charset, "utf-8", None, None) if name == "char-ids" else None)
-    for rows in Manifest(file, Parsing(lexicon=charset if name == "lexicon" else None), None).rows(codes):
-        assert not rows.faults
+    manifest = Manifest(file, Parsing(lexicon=charset if name == "lexicon" else None), None)
+    options = LabelOptions(Charset.load(charset, "utf-8", None, None) if name == "char-ids" else None)
+    for block in ManifestReader(manifest, options):
+        assert not block.faults.any()
         peak = max(peak, process.memory_info().rss)
     return time.perf_counter() - started, peak - before
 

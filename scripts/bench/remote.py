@@ -158,7 +158,7 @@ def dask_cluster(scratch: Path) -> Iterator[tuple[str, list[subprocess.Popen]]]:
 
 
 def cluster(bench: Bench) -> None:
-    from shardkit.writing.plan import TASK_ROWS
+    from shardkit.writing.schedule import TASK_ROWS
 
     manifest, rows = _lines(bench)
     crops = bench.corpus(bench.crops[0], bench.rows(300_000))

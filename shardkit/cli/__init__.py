@@ -13,7 +13,7 @@ from typing import Any
 import shardkit
 from shardkit.cli.arguments import parse, storage_options
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.text import json_line, safe_lines
+from shardkit.runtime.display import json_line, safe_lines
 
 
 class _Formatter(logging.Formatter):
@@ -23,7 +23,7 @@ class _Formatter(logging.Formatter):
 
 def _run(command: str, arguments: dict[str, Any]) -> int:
     if command == "ls":
-        from shardkit.reading.listing import listing
+        from shardkit.tools.ls import listing
 
         sys.stdout.writelines(listing(**arguments))
         return 0
@@ -61,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"shardkit: {safe_lines(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print("shardkit: interrupted." + " The same command resumes." * (command == "write"), file=sys.stderr)
+        advice = " The same command resumes." if command == "write" else ""
+        print(f"shardkit: interrupted.{advice}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # whoever read the output has gone, which is fine only for `ls | head`
         for stream in sys.stdout, sys.stderr:

@@ -6,9 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from shardkit import __version__, options
+from shardkit import __version__
 from shardkit.errors import UsageError
-from shardkit.text import SECRET_NAME, safe_lines
+from shardkit.formats import FORMATS
+from shardkit.images import STORES
+from shardkit.runtime.display import safe_lines
+from shardkit.runtime.redaction import SECRET_NAME
+from shardkit.schema import FIELD_TYPES
+from shardkit.sources.options import DIALECTS, LABELS
 
 _WHITE_LEVEL = "the value that is white in images of more than 8 bits, as in 4095 (default: from all of them)"
 
@@ -55,16 +60,17 @@ def _add_parsing_options(group: Any) -> Any:
     add = partial(group.add_argument, action="append")
     add("--root", metavar="DIR_OR_URL", help="what relative paths start from (default: the manifest's folder)")
     add("--drop-prefix", metavar="PREFIX", help="take this folder, from another machine, off the paths")
-    add("--dialect", metavar="NAME", help=f"one of {', '.join(options.DIALECTS)} (default: from evidence)")
+    add("--dialect", metavar="NAME", help=f"one of {', '.join(DIALECTS)} (default: from evidence)")
     add("--path-column", metavar="NAME_OR_N", help="a heading or key, or a number from 1")
     add("--label-column", metavar="NAME_OR_N")
     add("--encoding", metavar="NAME", help="default: UTF-8, or as a byte order mark says")
-    add("--labels", choices=(*options.LABELS, "auto"), help="what the labels are (default: from evidence, else text)")
+    add("--labels", choices=(*LABELS, "auto"), help="what the labels are (default: from evidence, else text)")
     return add
 
 
 def _write(parser: argparse.ArgumentParser) -> None:
-    _add_manifest_options(parser)("--lexicon", metavar="FILE", help="the labels are line numbers in this file")
+    add = _add_manifest_options(parser)
+    add("--lexicon", metavar="FILE", help="the labels are line numbers in this file")
     parser.add_argument("out", metavar="OUT", help="the folder or URL of the dataset")
     add = parser.add_argument_group("labels").add_argument
     add("--strip-labels", action="store_true", help="remove spaces at the start and end of each")
@@ -76,7 +82,7 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add("--mask-map", metavar="PAIRS", help="as in 0=0,255=1 or '#000000=0,#800000=1,*=255'")
     add("--relabel", metavar="FILE", help="a list of paths and new labels, where the source is a dataset")
     add = parser.add_argument_group("shards").add_argument
-    add("--format", choices=options.FORMATS, help="default: tfrecord")
+    add("--format", choices=FORMATS, help="default: tfrecord")
     add("--shard-size", metavar="SIZE", help="samples (10000) or bytes (128MB, the default)")
     add("--split", metavar="NAME", help="default: train; from a dataset, all of its splits")
     add("--holdout", metavar="NAME=SHARE", action="append", help="as in val=2%%; a row's path alone decides its side")
@@ -84,7 +90,7 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the manifest's order")
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
     add("--channels", type=int, choices=(1, 3), help="store every image as grey or as RGB")
-    add("--store", choices=options.STORES, help="default: original bytes")
+    add("--store", choices=STORES, help="default: original bytes")
     add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add = parser.add_argument_group("the run").add_argument
     add("--max-bad", metavar="N", help="rejects tolerated, as rows (500) or a share (1%%)")
@@ -110,7 +116,8 @@ def _dataset(parser: argparse.ArgumentParser, has_json: bool = True, split: str 
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:
-    _dataset(parser)("--quiet", action="store_true", help="show no progress")
+    add = _dataset(parser)
+    add("--quiet", action="store_true", help="show no progress")
 
 
 def _preview(parser: argparse.ArgumentParser) -> None:
@@ -130,14 +137,13 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 
 
 def _index(parser: argparse.ArgumentParser) -> None:
-    _dataset(parser, split="for adopted shards (default: as their names say, else train)")(
-        "--quiet", action="store_true", help="show no progress"
-    )
+    add = _dataset(parser, split="for adopted shards (default: as their names say, else train)")
+    add("--quiet", action="store_true", help="show no progress")
     add = parser.add_argument_group("shards that others wrote").add_argument
     add("--shards", metavar="PATTERN", help="which files, as in 'train-*' (default: by their extensions)")
     for name in "image", "label", "path":
         add(f"--{name}-key", metavar="KEY", help=f"the feature or tar extension with the {name} (default: a usual one)")
-    add("--labels", choices=("text", "class", "mask", "none"), help="default: as the key says")
+    add("--labels", choices=(*FIELD_TYPES, "none"), help="default: as the key says")
     add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add("--max-bad", metavar="N", help="bad samples tolerated, as a count (500) or a share (1%%)")
     add("--workers", type=int, metavar="N", help="processes (default: all usable cores)")

@@ -1,19 +1,3 @@
-"""Shard formats: how samples become records."""
+"""Shard formats: how a block of samples becomes records. Each is a module with the names of `framing.ShardFormat`."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from shardkit.formats import tar, tfrecord
-from shardkit.formats.common import Framed, Samples
-
-
-class Format(NamedTuple):
-    suffix: str
-    footer: bytes
-    frame: Callable[[Samples, str], Framed]  # also takes the split's image extension
-
-
-FORMATS = {
-    "tfrecord": Format(".tfrecord", b"", tfrecord.frame),
-    "webdataset": Format(".tar", tar.FOOTER, tar.frame),
-}
+FORMATS = {"tfrecord": ".tfrecord", "webdataset": ".tar"}  # each with the suffix of its shards

@@ -8,17 +8,18 @@ from typing import IO, NamedTuple
 
 from google_crc32c import value as crc32c
 
-from shardkit.formats.tfrecord import masked
+from shardkit.formats.tfrecord import BYTES_LIST, INT64_LIST, crc_fields
 
 # Where some bytes are in the shard, or a number.
 Value = slice | int
+_VARINT, _LENGTH_DELIMITED, _FLOAT_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
 class Damage(ValueError):
     """A shard is not whole."""
 
 
-class Record(NamedTuple):
+class ForeignRecord(NamedTuple):
     start: int
     stop: int
     fields: dict[str, list[Value]]
@@ -26,7 +27,7 @@ class Record(NamedTuple):
 
 
 def format_of(head: bytes) -> str | None:
-    if len(head) >= 12 and masked([crc32c(head[:8])])[0] == head[8:12]:
+    if len(head) >= 12 and crc_fields([crc32c(head[:8])])[0] == head[8:12]:
         return "tfrecord"
     return "webdataset" if head[257:262] == b"ustar" else None
 
@@ -45,19 +46,26 @@ def _message(data: mmap, span: Value) -> Iterator[tuple[int, Value]]:
     at = span.start
     while at < span.stop:
         tag, at = _varint(data, at)
-        if tag & 7 in (1, 5):  # a float, which nothing here needs
-            at += 8 if tag & 7 == 1 else 4
+        field, wire_type = tag >> 3, tag & 7
+        if wire_type in _FLOAT_BYTES:  # which nothing here needs
+            at += _FLOAT_BYTES[wire_type]
             continue
         number, at = _varint(data, at)
-        if tag & 7 not in (0, 2) or (tag & 7 and at + number > span.stop):
+        if wire_type == _VARINT:
+            yield field, number
+        elif wire_type == _LENGTH_DELIMITED and at + number <= span.stop:
+            yield field, slice(at, at + number)
+            at += number
+        else:
             raise Damage("it is no tf.train.Example")
-        yield tag >> 3, slice(at, at := at + number) if tag & 7 else number
 
 
 def _values(data: mmap, feature: Value) -> Iterator[Value]:
     for kind, listed in _message(data, feature):
-        for _, value in _message(data, listed) if kind in (1, 3) else ():
-            if kind == 1 or isinstance(value, int):
+        if kind not in (BYTES_LIST, INT64_LIST):
+            continue
+        for _, value in _message(data, listed):
+            if kind == BYTES_LIST or isinstance(value, int):
                 yield value
                 continue
             at = value.start
@@ -75,7 +83,7 @@ def _example(data: mmap, payload: slice) -> dict[str, list[Value]]:
     return found
 
 
-def _tfrecord(data: mmap) -> Iterator[Record]:
+def _tfrecord(data: mmap) -> Iterator[ForeignRecord]:
     at = 0
     while at < len(data):
         head = data[at : at + 12]
@@ -84,10 +92,10 @@ def _tfrecord(data: mmap) -> Iterator[Record]:
             raise Damage("its length is damaged")
         if stop > len(data):
             raise Damage("the shard is cut short")
-        if masked([crc32c(data[at + 12 : stop - 4])])[0] != data[stop - 4 : stop]:
+        if crc_fields([crc32c(data[at + 12 : stop - 4])])[0] != data[stop - 4 : stop]:
             raise Damage("the checksum is wrong")
         try:
-            yield Record(at, stop, _example(data, slice(at + 12, stop - 4)))
+            yield ForeignRecord(at, stop, _example(data, slice(at + 12, stop - 4)))
         except IndexError:
             raise Damage("it is no tf.train.Example") from None
         at = stop
@@ -110,15 +118,15 @@ def _members(file: IO[bytes], data: mmap) -> Iterator[tuple[str, str, tarfile.Ta
         raise Damage(f"the shard is cut short or damaged ({error})") from None
 
 
-def _tar(file: IO[bytes], data: mmap) -> Iterator[Record]:
+def _tar(file: IO[bytes], data: mmap) -> Iterator[ForeignRecord]:
     for key, group in groupby(_members(file, data), lambda found: found[0]):
         members = [(field, member) for _, field, member in group]
         fields: dict[str, list[Value]] = {}
         for field, member in members:
             fields.setdefault(field, []).append(slice(member.offset_data, member.offset_data + member.size))
-        yield Record(members[0][1].offset, members[-1][1].offset_data + members[-1][1].size, fields, key)
+        yield ForeignRecord(members[0][1].offset, members[-1][1].offset_data + members[-1][1].size, fields, key)
 
 
-def records(format: str, file: IO[bytes], data: mmap) -> Iterator[Record]:
+def records(format: str, file: IO[bytes], data: mmap) -> Iterator[ForeignRecord]:
     """`data` maps `file`. Raises `Damage`."""
     return _tfrecord(data) if format == "tfrecord" else _tar(file, data)

@@ -3,7 +3,7 @@
 Protobuf objects would cost more than checking the image does.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache, lru_cache, partial
 from operator import itemgetter
 from typing import Any
@@ -12,9 +12,14 @@ import numpy as np
 from google_crc32c import extend as extend_crc
 from google_crc32c import value as crc32c
 
-from shardkit.arrays import lengths
-from shardkit.formats.common import Framed, Memo, Samples, joined, packed, unpacked
+from shardkit.formats.framing import Memo, joined, row_bytes, shape_of
 from shardkit.images.common import FORMAT_NAMES
+from shardkit.runtime.arrays import Array, lengths
+from shardkit.schema.block import Block
+from shardkit.schema.field import FileField, Schema
+
+FOOTER, FRAMING_BYTES = b"", 200
+BYTES_LIST, INT64_LIST = 1, 3  # the kinds of feature
 
 
 @lru_cache(maxsize=1 << 14)
@@ -27,44 +32,46 @@ def _field(number: int, head: bytes, rest: int = 0) -> bytes:
     return b"%c%b%b" % (number << 3 | 2, _varint(len(head) + rest), head)
 
 
-def _entry(key: bytes, kind: int, head: bytes, rest: int = 0) -> bytes:
+def _entry(key: str, kind: int, head: bytes, rest: int = 0) -> bytes:
     feature = _field(kind, _field(1, head, rest), rest)
-    return _field(1, _field(1, key) + _field(2, feature, rest), rest)
+    return _field(1, _field(1, key.encode()) + _field(2, feature, rest), rest)
 
 
 @cache
-def _prefix_by_size(key: bytes) -> Memo[int, bytes]:
-    return Memo(partial(_entry, key, 1, b""))
+def _prefixes(key: str) -> Memo[int, bytes]:
+    """What precedes a feature's bytes, by their count."""
+    return Memo(partial(_entry, key, BYTES_LIST, b""))
 
 
-def _prefixes(key: bytes, values: Sequence[bytes]) -> list[bytes]:
-    return _prefix_by_size(key).of(map(len, values))
+@cache
+def _integers(key: str) -> Memo[int, bytes]:
+    return Memo(lambda value: _entry(key, INT64_LIST, _varint(value)))
 
 
-def _integer(key: bytes, value: int) -> bytes:
-    return _entry(key, 3, _varint(value))
+def _feature(key: str, values: list[bytes] | Array) -> list[list[bytes]]:
+    """Return columns of pieces that, joined, make a feature for each row."""
+    if isinstance(values, np.ndarray):
+        return [_integers(key).of(values.tolist())]
+    return [_prefixes(key).of(map(len, values)), values]
 
 
 @Memo
-def _class_label(class_id: int) -> bytes:
-    return _integer(b"image/class/label", class_id)
+def _shape_features(shape: bytes) -> bytes:
+    image_format, *sides = shape_of(shape)
+    features = [_entry("image/format", BYTES_LIST, FORMAT_NAMES[image_format].encode())]
+    for name, side in zip(("height", "width", "channels"), sides, strict=True):
+        features.append(_integers(f"image/{name}")[side])
+    return b"".join(features)
 
 
-@Memo
-def _description(shape: bytes) -> bytes:
-    form, *sides = unpacked(shape)
-    keys = b"image/height", b"image/width", b"image/channels"
-    return _entry(b"image/format", 1, FORMAT_NAMES[form].encode()) + b"".join(map(_integer, keys, sides))
-
-
-def _mask(crc: Any) -> Any:
+def _rotated(crc: Any) -> Any:
     """TFRecord's rotation of a CRC, or of an array of them."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def masked(crcs: Iterable[int]) -> list[bytes]:
-    fields: list[bytes] = _mask(np.fromiter(crcs, np.uint32)).astype("<u4").view("V4").tolist()
-    return fields
+def crc_fields(crcs: Iterable[int]) -> list[bytes]:
+    rotated: list[bytes] = _rotated(np.fromiter(crcs, np.uint32)).astype("<u4").view("V4").tolist()
+    return rotated
 
 
 @Memo
@@ -75,28 +82,23 @@ def _envelope(size: int) -> tuple[bytes, int]:
     """
     example = _field(1, b"", size)
     length = (len(example) + size).to_bytes(8, "little")
-    return length + _mask(crc32c(length)).to_bytes(4, "little") + example, crc32c(example)
+    return length + _rotated(crc32c(length)).to_bytes(4, "little") + example, crc32c(example)
 
 
-def frame(samples: Samples, image_extension: str) -> Framed:
-    columns = [_description.of(packed(samples.shapes)), _prefixes(b"image/filename", samples.paths), samples.paths]
-    last = samples.labels
-    if samples.masks is not None:
-        last = list(samples.masks)
-        columns.append([_entry(b"image/segmentation/class/format", 1, b"png")] * len(last))
-        columns += [_prefixes(b"image/segmentation/class/filename", samples.labels), samples.labels]
-        columns.append(_prefixes(b"image/segmentation/class/encoded", last))
-    elif samples.class_ids is None:
-        columns.append(_prefixes(b"image/text", samples.labels))
-    else:
-        columns.append(_class_label.of(samples.class_ids))
-        columns.append(_prefixes(b"image/class/text", samples.labels))
-    before_images = _prefixes(b"image/encoded", samples.images)
-    features = list(joined(*columns, last, before_images))
-    sizes = lengths(features)
-    envelopes = _envelope.of((sizes + lengths(samples.images)).tolist())
-    heads = list(map(itemgetter(0), envelopes))
-    crcs = map(extend_crc, map(extend_crc, map(itemgetter(1), envelopes), features), samples.images)
-    starts = lengths(heads) + sizes
-    mask_starts = starts - lengths(before_images) - lengths(last) if samples.masks else None
-    return Framed(list(joined(heads, features, samples.images, masked(crcs))), starts, mask_starts)
+def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
+    columns = [_shape_features.of(row_bytes(block.shapes)), *_feature("image/filename", block.encoded("path"))]
+    offsets = {}  # from the start of the features
+    for field in schema.fields:
+        for key, values in field.features(block).items():
+            columns += _feature(key, values)
+        if isinstance(field, FileField):
+            offsets[field.file] = sum(map(lengths, columns[:-1]))  # its file is its last feature
+    # The image comes last, so that it is copied only once.
+    prefixes, images = _feature("image/encoded", block.files["image"])
+    features = joined(*columns, prefixes)
+    offsets["image"] = lengths(features)
+    envelopes = _envelope.of((offsets["image"] + lengths(images)).tolist())
+    heads, crcs = list(map(itemgetter(0), envelopes)), map(itemgetter(1), envelopes)
+    crcs = map(extend_crc, map(extend_crc, crcs, features), images)
+    block.numbers |= {f"{name}_offset": lengths(heads) + offset for name, offset in offsets.items()}
+    return joined(heads, features, images, crc_fields(crcs))

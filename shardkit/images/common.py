@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardkit import machine
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
+from shardkit.runtime import machine
+from shardkit.runtime.arrays import Array
 
 # OTHER is for adopted shards: an image that `write` would have converted.
 JPEG, PNG, RAW, OTHER = range(4)
@@ -19,15 +19,12 @@ _LARGE_BYTES = 100_000_000
 Shape = tuple[int, int, int, int]  # format, height, width, channels
 # The shapes of a batch. One that is still to be found has the format OTHER.
 SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
+SHAPE_COLUMNS = SHAPE.names or ()
+Size = tuple[int, int]  # height, width
 Stored = tuple[bytes, Shape]
 # What a check gives: the bytes that passed, which are the file's own unless it needed a lossless repair. With them
 # comes their shape if the image is plain: one that every decoder shows alike, as it is. Any other is converted.
 Checked = tuple[bytes, Shape | None]
-
-
-class Mask(NamedTuple):
-    file: bytes
-    values: bytes  # a bit for each of 256 values, set if a pixel has it
 
 
 class Picture(NamedTuple):

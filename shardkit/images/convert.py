@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import deep_files, depth, pixels, png
 from shardkit.images.common import Picture, check_memory, distinct_values
 from shardkit.images.depth import WhiteLevel
+from shardkit.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from PIL import Image

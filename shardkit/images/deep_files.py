@@ -6,10 +6,10 @@ import warnings
 
 import numpy as np
 
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import depth, exif, pixels, png
 from shardkit.images.common import MAX_PIXELS, Picture, check_memory, check_pixels, is_out_of_memory
+from shardkit.runtime.arrays import Array
 
 _TIFF_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = range(3)  # the photometric interpretations of a TIFF

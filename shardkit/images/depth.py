@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array, cache_sized
 from shardkit.errors import BadImage, Fault, UnclearDepth, UsageError
+from shardkit.runtime.arrays import Array, cache_sized
 
 FULL_RANGE = 65535
 _SENSOR_LEVELS = (255, 1023, 4095, 16383, FULL_RANGE)

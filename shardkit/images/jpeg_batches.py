@@ -12,9 +12,9 @@ from itertools import repeat
 import numpy as np
 import simplejpeg
 
-from shardkit.arrays import Array, bounds, lengths, pick
 from shardkit.images import jpeg
 from shardkit.images.common import JPEG, OTHER, SHAPE
+from shardkit.runtime.arrays import Array, bounds, lengths, pick
 
 _START_OF_IMAGE, _FRAME, _SCAN, _APP0 = 0xFFD8, 0xFF00 | jpeg.BASELINE, 0xFF00 | jpeg.SCAN, 0xFF00 | jpeg.APP0
 _HUFFMAN_TABLE, _QUANTISATION_TABLE, _RESTART_INTERVAL, _COMMENT = 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import UsageError
-from shardkit.options import whole
+from shardkit.runtime.validation import whole_number
 
 _PAIR = re.compile(
     r"[\s,;]*(?:#([0-9a-fA-F]{6})|\(?([0-9]{1,3}), ?([0-9]{1,3}), ?([0-9]{1,3})\)?|([0-9]{1,9})|\*)"
     r" ?[=:] ?([0-9]{1,9})[\s,;]*"
 )
-Key = int | tuple[int, ...]
+Shade = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class MaskRule:
     threshold: int | None = None
-    pairs: tuple[tuple[Key, int], ...] = ()  # a value or an RGB colour, and its class
+    pairs: tuple[tuple[Shade, int], ...] = ()  # a value or an RGB colour, and its class
     rest: int | None = None  # the class of anything else
 
     @property
@@ -28,11 +28,11 @@ class MaskRule:
     @classmethod
     def parse(cls, threshold: int | None, mapping: str | Mapping[Any, int] | None) -> "MaskRule":
         if mapping is None:
-            return cls(None if threshold is None else whole("--mask-threshold", threshold, 1))
+            return cls(None if threshold is None else whole_number("--mask-threshold", threshold, 1))
         if threshold is not None:
             raise UsageError("give --mask-threshold or --mask-map, not both")
         text = ",".join(f"{key}={value}" for key, value in mapping.items()) if isinstance(mapping, Mapping) else mapping
-        found: dict[Key | None, int] = {}
+        found: dict[Shade | None, int] = {}
         for pair in _PAIR.finditer(text := str(text)):
             colour = tuple(bytes.fromhex(pair[1]) if pair[1] else map(int, filter(None, pair.group(2, 3, 4))))
             key, value = colour or (int(pair[5]) if pair[5] else None), int(pair[6])

@@ -1,4 +1,4 @@
-"""Segmentation masks. They are stored as 8-bit grey PNGs of class indices, which every decoder reads alike."""
+"""Read a segmentation mask of any format as class indices."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import convert, deep_files, depth, pixels, png
 from shardkit.images.checking import check
-from shardkit.images.common import PNG, Mask, check_memory, distinct_values
+from shardkit.images.common import PNG, check_memory, distinct_values
 from shardkit.images.mask_rule import MaskRule
+from shardkit.runtime.arrays import Array
 
 _NEAR = 64  # how far lossy coding may have moved a level that a map with `*` names
 _SORTING_BYTES = 44  # a pixel, at the peak of `np.unique`
@@ -19,7 +19,7 @@ _LEVELS = np.arange(256)
 _GREYS = _LEVELS.repeat(3).reshape(-1, 3)
 
 
-class _Picture(NamedTuple):
+class _Shades(NamedTuple):
     """A mask as a table of shades, and each pixel's place in it."""
 
     places: Array
@@ -29,14 +29,14 @@ class _Picture(NamedTuple):
     is_ambiguous: bool = False  # programs differ on whether its numbers or its colours are meant
 
 
-def _of_numbers(plane: Array) -> _Picture:
+def _of_numbers(plane: Array) -> _Shades:
     """Return a mask whose samples are deeper than 8 bits."""
     check_memory(_SORTING_BYTES * plane.size)
     values, places = np.unique(plane, return_inverse=True)
     values = values.astype(np.float64)
     is_class = (values >= 0) & (values == np.floor(values)) & (values < 2**31)
     numbers = np.where(is_class, values, -1).astype(np.int64)
-    return _Picture(places.reshape(plane.shape), np.nan_to_num(values).repeat(3).reshape(-1, 3), numbers)
+    return _Shades(places.reshape(plane.shape), np.nan_to_num(values).repeat(3).reshape(-1, 3), numbers)
 
 
 def _unstretched(values: Array, largest: int, stretched_to: int = 255) -> Array:
@@ -45,19 +45,19 @@ def _unstretched(values: Array, largest: int, stretched_to: int = 255) -> Array:
     return own
 
 
-def _of_colours(rgba: Array, largest: int = 255, is_lossy: bool = False) -> _Picture:
+def _of_colours(rgba: Array, largest: int = 255, is_lossy: bool = False) -> _Shades:
     check_memory(_SORTING_BYTES * rgba.size // 4)
     codes, places = np.unique(rgba.view("<u4"), return_inverse=True)
-    shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
-    colours, alpha = shades[:, :3], shades[:, 3:]
+    rgba_shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
+    colours, alpha = rgba_shades[:, :3], rgba_shades[:, 3:]
     if (alpha < 255).any():  # painted on a transparent ground
         colours = colours * alpha // 255 if colours[alpha[:, 0] > 0].any() else alpha.repeat(3, 1)
     is_grey = (colours == colours[:, :1]).all(axis=1) & (alpha[:, 0] == 255).all()
     numbers = np.where(is_grey, _unstretched(colours[:, 0], largest), -1)
-    return _Picture(places.reshape(rgba.shape[:2]), colours, numbers, is_lossy)
+    return _Shades(places.reshape(rgba.shape[:2]), colours, numbers, is_lossy)
 
 
-def _of_deep(values: Array, alpha: Array | None, largest: int = depth.FULL_RANGE) -> _Picture:
+def _of_deep(values: Array, alpha: Array | None, largest: int = depth.FULL_RANGE) -> _Shades:
     """A grey mask's transparency is ignored, since it only marks one of the classes."""
     is_opaque = alpha is None or alpha.min() == 255
     if values.shape[2] == 1 or (is_opaque and (values == values[:, :, :1]).all()):
@@ -69,7 +69,7 @@ def _of_deep(values: Array, alpha: Array | None, largest: int = depth.FULL_RANGE
     return _of_colours(rgba)
 
 
-def _decoded(data: bytes) -> _Picture:
+def _decoded(data: bytes) -> _Shades:
     if deep := deep_files.read(data):
         return _of_deep(deep.values, deep.alpha)
     from shardkit.images import pillow
@@ -80,11 +80,11 @@ def _decoded(data: bytes) -> _Picture:
     is_lossy |= "jpeg" in str(image.info.get("compression"))
     if image.mode == "P":
         palette = np.array([*(image.getpalette() or []), *[0] * 768][:768])
-        return _Picture(np.asarray(image), palette.reshape(-1, 3), _LEVELS)
+        return _Shades(np.asarray(image), palette.reshape(-1, 3), _LEVELS)
     if image.mode in ("1", "L"):
         is_inverted = pillow.has_inverted(image)
         numbers = _unstretched(255 - _LEVELS if is_inverted else _LEVELS, min(largest, 255))
-        return _Picture(np.asarray(image.convert("L")), _GREYS, numbers, is_lossy, is_inverted and largest == 1)
+        return _Shades(np.asarray(image.convert("L")), _GREYS, numbers, is_lossy, is_inverted and largest == 1)
     if image.mode[0] in "IF":
         is_stretched = image.format == "PPM" and image.mode == "I"
         return _of_numbers(_unstretched(np.asarray(image), largest, 65535) if is_stretched else np.asarray(image))
@@ -94,52 +94,40 @@ def _decoded(data: bytes) -> _Picture:
     return _of_colours(rgba, min(largest, 255), is_lossy)
 
 
-def _mapped(picture: _Picture, rule: MaskRule) -> Array:
-    classes = np.full(len(picture.numbers), -1 if rule.rest is None else rule.rest)
+def _mapped(shades: _Shades, rule: MaskRule) -> Array:
+    classes = np.full(len(shades.numbers), -1 if rule.rest is None else rule.rest)
     keys = np.array([key if isinstance(key, tuple) else (key,) * 3 for key, _ in rule.pairs]).reshape(-1, 3)
-    if picture.is_lossy and rule.pairs:
+    if shades.is_lossy and rule.pairs:
         nearest = np.full(len(classes), 256**3 if rule.rest is None else 3 * _NEAR**2)
         for colour, (_, value) in zip(keys, rule.pairs, strict=True):
-            distances = ((picture.colours - colour) ** 2).sum(axis=1)
+            distances = ((shades.colours - colour) ** 2).sum(axis=1)
             classes[distances < nearest], nearest = value, np.minimum(nearest, distances)
         return classes
     for colour, (_, value) in zip(keys, rule.pairs, strict=True):
-        classes[(picture.colours == colour).all(axis=1) & (rule.names_colours | (picture.numbers < 0))] = value
+        classes[(shades.colours == colour).all(axis=1) & (rule.names_colours | (shades.numbers < 0))] = value
     for key, value in rule.pairs:
         if isinstance(key, int):
-            classes[picture.numbers == key] = value
+            classes[shades.numbers == key] = value
     return classes
 
 
-def _classes(picture: _Picture, rule: MaskRule, used: Array) -> Array:
+def _classes(shades: _Shades, rule: MaskRule, used: Array) -> Array:
     """Return the class of each place, or -1."""
     if rule.threshold is not None:
-        return np.where(picture.colours.max(axis=1) >= rule.threshold, 1, 0)
+        return np.where(shades.colours.max(axis=1) >= rule.threshold, 1, 0)
     if rule.pairs or rule.rest is not None:
         # A number names a palette's index, except that 0 and 255 name the colours of a black and white one.
         numbers = {key for key, _ in rule.pairs if isinstance(key, int)}
-        if numbers - {0} == {255} and np.isin(picture.colours[used].sum(axis=1), (0, 765)).all():
-            picture = picture._replace(numbers=picture.colours[:, 0])
-        return _mapped(picture, rule)
-    if picture.is_lossy or picture.is_ambiguous or (picture.numbers[used] < 0).any():
+        if numbers - {0} == {255} and np.isin(shades.colours[used].sum(axis=1), (0, 765)).all():
+            shades = shades._replace(numbers=shades.colours[:, 0])
+        return _mapped(shades, rule)
+    if shades.is_lossy or shades.is_ambiguous or (shades.numbers[used] < 0).any():
         raise BadImage(Fault.MASK_NOT_INDEXED)
-    return picture.numbers
+    return shades.numbers
 
 
-def _used(picture: _Picture) -> Array:
-    return distinct_values(picture.places) if picture.places.dtype == np.uint8 else np.arange(len(picture.numbers))
-
-
-def resized(mask: Array, height: int, width: int) -> Array:
-    """Take the pixel nearest to each centre, so that no value appears that was not there."""
-    if mask.shape == (height, width):
-        return mask
-    # In whole numbers, since OpenCV's releases round a centre on an edge differently.
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, (height, width), strict=True)
-    )
-    picked: Array = mask.take(rows, 0).take(columns, 1)
-    return picked
+def _used(shades: _Shades) -> Array:
+    return distinct_values(shades.places) if shades.places.dtype == np.uint8 else np.arange(len(shades.numbers))
 
 
 def _as_grey(data: bytes) -> bytes:
@@ -156,39 +144,26 @@ def _indices(data: bytes) -> Array:
     return pixels.png_samples(contents) if contents.interlaced else convert.palette_indices(contents)
 
 
-def _read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
+def read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     """Return a mask's classes, the distinct ones, and a plain PNG of them if the file already is one."""
     try:
         data, shape = check(_as_grey(data) if data.startswith(png.SIGNATURE) and rule == MaskRule() else data)
         plain = data if shape and (shape[0], shape[3]) == (PNG, 1) else None
-        picture = _Picture(_indices(plain), _GREYS, _LEVELS) if plain else _decoded(data)
+        shades = _Shades(_indices(plain), _GREYS, _LEVELS) if plain else _decoded(data)
     except BadImage:
         raise BadImage(Fault.MASK_UNREADABLE) from None
-    used = _used(picture)
-    classes = _classes(picture, rule, used)
+    used = _used(shades)
+    classes = _classes(shades, rule, used)
     if classes[used].min() < 0 or classes[used].max() > 255:
         raise BadImage(Fault.MASK_VALUE)
     if plain and (classes[used] == used).all():
-        return picture.places, used, plain
+        return shades.places, used, plain
     table = classes.astype(np.uint8)
     return (
-        cv2.LUT(picture.places, table) if picture.places.dtype == np.uint8 else table[picture.places],
+        cv2.LUT(shades.places, table) if shades.places.dtype == np.uint8 else table[shades.places],
         classes[used],
         None,
     )
-
-
-def store(data: bytes, rule: MaskRule, source: tuple[int, int], target: tuple[int, int]) -> Mask:
-    """Check a mask against its image's upright size, and bring it to the size that the image is stored in."""
-    mask, values, file = _read(data, rule)
-    if mask.shape != source:
-        raise BadImage(Fault.MASK_SIZE)
-    if source != target:
-        mask, file = resized(mask, *target), None
-        values = distinct_values(mask)
-    present = np.zeros(256, bool)
-    present[values] = True
-    return Mask(file or pixels.encode(mask[:, :, None], PNG)[0], np.packbits(present).tobytes())
 
 
 def decode(data: bytes) -> Array:
@@ -198,4 +173,4 @@ def decode(data: bytes) -> Array:
         if (contents.bits, contents.colour, contents.interlaced, contents.extras) == (8, png.GREY, 0, []):
             with suppress(BadImage):
                 return convert.palette_indices(contents).copy()
-    return _read(data, MaskRule())[0].copy()  # shards that others wrote may hold any mask, even a rotated one
+    return read(data, MaskRule())[0].copy()  # shards that others wrote may hold any mask, even a rotated one

@@ -4,12 +4,12 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import depth, png
 from shardkit.images.checking import check
 from shardkit.images.common import JPEG, PNG, RAW, Stored
 from shardkit.images.depth import WhiteLevel
+from shardkit.runtime.arrays import Array
 
 _JPEG_MAX_SIDE = 65500
 _MOST_TO_INFLATE = 16_000_000  # bytes, of which there are three copies for a moment
@@ -63,21 +63,23 @@ def _decode_other(data: bytes, channels: int, white_level: float | None) -> Arra
     return convert.visible_pixels(picture, WhiteLevel(white_level, is_given=True), channels)
 
 
-def decode(data: bytes, form: int, height: int, width: int, channels: int, white_level: float | None = None) -> Array:
+def decode(
+    data: bytes, image_format: int, height: int, width: int, channels: int, white_level: float | None = None
+) -> Array:
     """Return a stored image as height x width x channels, grey or RGB. Raw pixels come read-only."""
     try:
-        if form == JPEG:
+        if image_format == JPEG:
             pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=False)
             return pixels
-        if form == PNG:
+        if image_format == PNG:
             return with_channels(decode_png(png.parse(data)), channels)
     except (ValueError, cv2.error):
         # Adopted shards, and those that an earlier check let through, hold files as they were before any repair.
         repaired, _ = check(data)
         if repaired == data:
             raise
-        return decode(repaired, form, height, width, channels)
-    if form == RAW:
+        return decode(repaired, image_format, height, width, channels)
+    if image_format == RAW:
         return with_channels(np.frombuffer(data, np.uint8).reshape(height, width, -1), channels)
     return _decode_other(data, channels, white_level)
 
@@ -107,11 +109,11 @@ def split_into(pixels: Array, planes: Array) -> None:
     cv2.split(pixels, list(planes))
 
 
-def encode(pixels: Array, form: int) -> Stored:
+def encode(pixels: Array, image_format: int) -> Stored:
     height, width, channels = pixels.shape
-    if form == RAW:
+    if image_format == RAW:
         return pixels.tobytes(), (RAW, height, width, channels)
-    if form == JPEG and max(height, width) <= _JPEG_MAX_SIDE:
+    if image_format == JPEG and max(height, width) <= _JPEG_MAX_SIDE:
         space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444")
         data = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 95, space, sampling, False)
         return data, (JPEG, height, width, channels)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng as zlib  # faster than zlib, and unlike ISA-L and libdeflate it refuses the same streams
 
-from shardkit.arrays import Array
 from shardkit.errors import BadImage, Fault
 from shardkit.images import exif
 from shardkit.images.common import PNG, Checked, check_pixels
+from shardkit.runtime.arrays import Array
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 BITS_AT = 24  # where a file gives its bits a sample

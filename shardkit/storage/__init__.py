@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardkit.options import Location
+from shardkit.runtime.validation import Location
 from shardkit.storage.address import Address
 from shardkit.storage.base import PRIVATE, TEMPORARY, Store
 from shardkit.storage.files import Files
@@ -16,29 +16,28 @@ __all__ = [
     "TEMPORARY",
     "Files",
     "LocalStore",
-    "Location",
-    "Options",
     "Root",
+    "StorageOptions",
     "Store",
     "connect",
     "connect_images",
     "connect_parent",
 ]
 
-Options = Mapping[str, Any] | None
+StorageOptions = Mapping[str, Any] | None
 
 
-def connect(folder: Location, options: Options = None) -> Store:
+def connect(folder: Location, options: StorageOptions = None) -> Store:
     return store_at(Address.parse(folder), options)
 
 
-def connect_parent(file: Location, options: Options = None) -> tuple[Store, str]:
+def connect_parent(file: Location, options: StorageOptions = None) -> tuple[Store, str]:
     """Return the folder that holds a file, and the file's name in it."""
     folder, name = Address.parse(file).parent()
     return store_at(folder, options), name
 
 
-def connect_images(folder: Location, options: Options = None) -> Store:
+def connect_images(folder: Location, options: StorageOptions = None) -> Store:
     """As `connect`, for images. A zip or tar file stands for the folder that it holds."""
     address = Address.parse(folder)
     kind = address.path.rpartition(".")[2].lower()

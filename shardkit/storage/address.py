@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from shardkit.errors import UsageError
-from shardkit.text import redact
+from shardkit.runtime.redaction import redact
 
 URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "ssh": "sftp", "local": "file"}
@@ -79,7 +79,7 @@ class Address:
         import fsspec
 
         try:
-            path = fsspec.get_filesystem_class(protocol)._strip_protocol(text).rstrip("/")
+            path = fsspec.core.strip_protocol(text).rstrip("/")
         except (ValueError, ImportError) as error:
             raise UsageError(f"cannot use {redact(text)}: {error}") from None
         return cls(
@@ -114,7 +114,9 @@ class Address:
         folder, _, name = self.path.rpartition("/")
         if self.protocol == "http":
             return replace(self, path=folder, query=""), self.url
-        return replace(self, path=folder or "/" * (self.protocol == "file")), name
+        if self.protocol == "file" and not folder:
+            folder = "/"
+        return replace(self, path=folder), name
 
     def join(self, name: str) -> str:
         """Return the path by which a client knows a name."""

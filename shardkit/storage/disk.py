@@ -12,8 +12,9 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
-from shardkit.storage.base import Range
-from shardkit.storage.files import Attempt, Neighbours, T
+from shardkit.runtime.arrays import T
+from shardkit.storage.base import ByteRange
+from shardkit.storage.files import Neighbours, Outcomes
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 _FAULTS = {
@@ -77,7 +78,7 @@ def read_file(path: str, admit: Admit = refuse_too_large) -> bytes | Fault | OSE
     return _with_file(path, partial(_contents, admit=admit))
 
 
-def read_range(span: Range, admit: Admit = refuse_too_large) -> bytes | Fault | OSError:
+def read_range(span: ByteRange, admit: Admit = refuse_too_large) -> bytes | Fault | OSError:
     path, start, stop = span
     return _with_file(path, partial(_pread, start=start, size=stop - start))
 
@@ -143,7 +144,7 @@ def _close_batch(opened: _Opened) -> None:
         _each(os.close, fds)
 
 
-def read_ahead(paths: Sequence[str]) -> Attempt[bytes]:
+def read_ahead(paths: Sequence[str]) -> Outcomes[bytes]:
     """Read in order, while the kernel already fetches the next batches. Four times as fast on a cold disk."""
     batches: deque[_Opened] = deque()
     # Enough to keep the disk busy while the caller decodes, within half of the descriptors allowed.

@@ -10,13 +10,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-from shardkit.arrays import pick
 from shardkit.errors import Fault, StorageError, UsageError
-from shardkit.text import printable, redact, redact_within
+from shardkit.runtime.arrays import T, pick
+from shardkit.runtime.display import printable
+from shardkit.runtime.redaction import redact, redact_within
 
 MAX_FILE_BYTES = 256_000_000
 
-T = TypeVar("T")
 Item = TypeVar("Item")
 Page = tuple[list[tuple[str, int]], str | None]  # names with sizes, and the token of the next page
 
@@ -26,8 +26,8 @@ class Neighbours(list[T]):
 
 
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
-Attempt = Generator[tuple[int, T | Neighbours[T] | Fault | Exception], None, None]
-Runs = Iterator[tuple[int, list[T] | Fault]]
+Outcomes = Generator[tuple[int, T | Neighbours[T] | Fault | Exception], None, None]
+Answers = Iterator[tuple[int, list[T] | Fault]]
 
 # A vanished mount says "no such file", and an expired key says "forbidden".
 _DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
@@ -37,7 +37,7 @@ _WARN_SECONDS = 5
 logger = logging.getLogger("shardkit")
 
 
-class Patience:
+class Backoff:
     """Back-off with jitter, which ends in a `StorageError` once failures have lasted too long."""
 
     def __init__(self, store: "Files") -> None:
@@ -51,7 +51,7 @@ class Patience:
 
     def wait(self, cause: str) -> None:
         waited = time.monotonic() - self._since
-        if waited >= self._store.patience:
+        if waited >= self._store.retry_seconds:
             raise StorageError(
                 f"{self._store} still fails after {waited:.0f} s of retries: {cause}. "
                 "Run the same command again when it is back."
@@ -59,22 +59,22 @@ class Patience:
         if waited > _WARN_SECONDS and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "shardkit: retrying %s for up to %.0f s: %s", self._store, self._store.patience, printable(cause)
+                "shardkit: retrying %s for up to %.0f s: %s", self._store, self._store.retry_seconds, printable(cause)
             )
-        time.sleep(min(self._pause * random.uniform(0.5, 1), self._store.patience - waited))
+        time.sleep(min(self._pause * random.uniform(0.5, 1), self._store.retry_seconds - waited))
         self._pause = min(self._pause * 2, 5)
 
 
-def one_by_one(runs: Runs[T]) -> Iterator[tuple[int, T | Fault]]:
-    for first, outcome in runs:
+def one_by_one(answers: Answers[T]) -> Iterator[tuple[int, T | Fault]]:
+    for first, outcome in answers:
         if isinstance(outcome, Fault):
             yield first, outcome
         else:
             yield from enumerate(outcome, first)
 
 
-def in_order(runs: Runs[T], count: int) -> list[T | Fault]:
-    found = dict(one_by_one(runs))
+def in_order(answers: Answers[T], count: int) -> list[T | Fault]:
+    found = dict(one_by_one(answers))
     return [found[position] for position in range(count)]
 
 
@@ -87,7 +87,7 @@ class Files(ABC):
     def __init__(self, url: str) -> None:
         self.url = url
         try:
-            self.patience = float(os.environ.get("SHARDKIT_RETRY_SECONDS", 60))
+            self.retry_seconds = float(os.environ.get("SHARDKIT_RETRY_SECONDS", 60))
         except ValueError:
             raise UsageError("SHARDKIT_RETRY_SECONDS must be a number of seconds, such as 60") from None
 
@@ -109,21 +109,21 @@ class Files(ABC):
         """Describe a library's error without the secrets that it may quote."""
         return redact_within(f"{type(error).__name__}: {error}".rstrip(": ."))
 
-    def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
         """Yield (position, contents or fault) for each file, in any order and in bounded memory.
 
-        `witnesses` are sorted names of files known to be good. "Missing" and "forbidden" are
+        `known_good` holds the sorted names of files that were there earlier. "Missing" and "forbidden" are
         believed only while the nearest of them can be read.
         """
-        return one_by_one(self.read_runs(names, witnesses))
+        return one_by_one(self.read_neighbours(names, known_good))
 
-    def read_runs(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Runs[bytes]:
+    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
         """As `read`, with the contents of neighbouring files in one list, under the position of the first."""
-        return self._settle(self._read, names, witnesses)
+        return self._settle(self._read, names, known_good)
 
-    def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
         """As `read`, with sizes in place of contents."""
-        return one_by_one(self._settle(self._stat, names, witnesses))
+        return one_by_one(self._settle(self._stat, names, known_good))
 
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
@@ -145,10 +145,10 @@ class Files(ABC):
         return [None] * len(requests)
 
     def _settle(
-        self, attempt: Callable[[Sequence[Any]], Attempt[T]], items: Sequence[Any], witnesses: Sequence[str]
-    ) -> Runs[T]:
+        self, attempt: Callable[[Sequence[Any]], Outcomes[T]], items: Sequence[Any], known_good: Sequence[str]
+    ) -> Answers[T]:
         """Repeat `attempt` on whatever has no reliable answer yet."""
-        patience = Patience(self)
+        backoff = Backoff(self)
         todo: Sequence[int] = range(len(items))
         doubted: set[int] = set()
         while todo:
@@ -162,9 +162,9 @@ class Files(ABC):
                         cause = f"{redact(item if isinstance(item, str) else item[0])}: {self.explain(outcome)}"
                         streak += 1
                         first_failure = first_failure if streak > 1 else time.monotonic()
-                        if streak >= _FAILURES_IN_A_ROW or time.monotonic() - first_failure > self.patience / 4:
+                        if streak >= _FAILURES_IN_A_ROW or time.monotonic() - first_failure > self.retry_seconds / 4:
                             break
-                    elif witnesses and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
+                    elif known_good and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
                         doubts[at] = outcome
                     elif isinstance(outcome, Fault):
                         settled[at], streak = 1, 0
@@ -176,30 +176,30 @@ class Files(ABC):
                             yield at, run
                         else:  # neighbours in a retry are no neighbours among the items
                             yield from ((todo[position], [one]) for position, one in enumerate(run, at))
-            if doubts and (trouble := self._consult(attempt, witnesses, [items[todo[at]] for at in doubts])):
+            if doubts and (trouble := self._consult(attempt, known_good, [items[todo[at]] for at in doubts])):
                 cause = trouble
                 doubted.clear()
             else:
-                # The store may have come back just before the witness was asked, so a doubt must come twice.
+                # The store may have come back just before the good file was asked for, so a doubt must come twice.
                 for at, fault in doubts.items():
                     if todo[at] in doubted:
                         settled[at] = 1
                         yield todo[at], fault
                     doubted.add(todo[at])
             if 1 in settled:
-                patience.reset()
+                backoff.reset()
             todo = [todo[at] for at, done in enumerate(settled) if not done] if 0 in settled else ()
             if cause:
-                patience.wait(cause)
+                backoff.wait(cause)
 
     def _consult(
-        self, attempt: Callable[[Sequence[str]], Attempt[T]], witnesses: Sequence[str], names: Sequence[str]
+        self, attempt: Callable[[Sequence[str]], Outcomes[T]], known_good: Sequence[str], names: Sequence[str]
     ) -> str:
         """Say what is wrong with the good files nearest to `names`, which are likeliest to share their mount."""
         nearest = set()
         for name in names:
-            at = bisect(witnesses, name)
-            neighbours = witnesses[max(at - 1, 0) : at + 1]
+            at = bisect(known_good, name)
+            neighbours = known_good[max(at - 1, 0) : at + 1]
             nearest.add(max((len(os.path.commonprefix([name, other])), other) for other in neighbours)[1])
         asked = sorted(nearest)
         asked = asked[:: len(asked) // 4 + 1]
@@ -214,7 +214,7 @@ class Files(ABC):
         return ""
 
     @abstractmethod
-    def _read(self, names: Sequence[str]) -> Attempt[bytes]: ...
+    def _read(self, names: Sequence[str]) -> Outcomes[bytes]: ...
 
     @abstractmethod
-    def _stat(self, names: Sequence[str]) -> Attempt[int]: ...
+    def _stat(self, names: Sequence[str]) -> Outcomes[int]: ...

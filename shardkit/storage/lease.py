@@ -111,7 +111,7 @@ def hold(store: Store) -> Iterator[Lease]:
         stop.set()
         _held_here.discard(lease.name)
         # A lease that is left behind expires, so a store that is down is not worth waiting for.
-        store.patience = 0
+        store.retry_seconds = 0
         with suppress(ShardkitError):
             if heart.is_alive():
                 heart.join(BEAT_SECONDS)

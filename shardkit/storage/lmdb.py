@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra, StorageError
-from shardkit.storage.files import Attempt, Files
+from shardkit.storage.files import Files, Outcomes
 
 _BATCH = 1024  # the pages that a batch has touched leave memory with it
 
@@ -28,7 +28,7 @@ class LmdbFiles(Files):
         except lmdb.Error as error:
             raise StorageError(f"cannot read {self} as LMDB: {error}") from None
 
-    def _read(self, names: Sequence[str]) -> Attempt[bytes]:
+    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
         at = 0
         while at < len(names):
             with self.transaction() as transaction:
@@ -36,5 +36,5 @@ class LmdbFiles(Files):
                     yield at, Fault.MISSING if data is None else data
                     at += 1
 
-    def _stat(self, names: Sequence[str]) -> Attempt[int]:
+    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
         return ((at, data if isinstance(data, Fault) else len(data)) for at, data in self.read(names))

@@ -16,9 +16,10 @@ from typing import IO, Any
 import psutil
 
 from shardkit.errors import Fault, OutputError, StorageError
+from shardkit.runtime.arrays import T
 from shardkit.storage import disk
-from shardkit.storage.base import TEMPORARY, Range, Store
-from shardkit.storage.files import Attempt, T
+from shardkit.storage.base import PRIVATE, TEMPORARY, ByteRange, Store
+from shardkit.storage.files import Outcomes
 from shardkit.storage.window import Window, in_threads
 
 _FLUSH_BYTES = 2_000_000
@@ -74,6 +75,9 @@ class LocalStore(Store):
     def sub(self, folder: str) -> "LocalStore":
         return LocalStore(self.path(folder))
 
+    def scratch_folder(self) -> str:
+        return self.path(PRIVATE)
+
     def _paths(self, names: Sequence[str]) -> list[str]:
         prefix = self.url + "/"
         return [name if name[:1] == "/" else prefix + name for name in names]
@@ -82,10 +86,10 @@ class LocalStore(Store):
         self,
         call: Callable[..., T | Fault | OSError],
         items: Sequence[Any],
-        nearby: Callable[[Sequence[Any]], Attempt[T]] | None = None,
-    ) -> Attempt[T]:
+        nearby: Callable[[Sequence[Any]], Outcomes[T]] | None = None,
+    ) -> Outcomes[T]:
         """Make calls in threads on a network mount, or if each of the first few waits. Else make them here."""
-        done, waits = 0, int(_is_network_mount(self.url)) * _PROBES
+        done, waits = 0, _PROBES if _is_network_mount(self.url) else 0
         while done < len(items) and waits < _PROBES:
             started = time.perf_counter() - time.thread_time()
             outcome = call(items[done])
@@ -98,20 +102,20 @@ class LocalStore(Store):
                 break
         rest = items[done:]
         if waits == _PROBES:
-            outcomes = in_threads(call, rest, _window(self.url, call), max(self.patience, _SILENT_SECONDS))
+            outcomes = in_threads(call, rest, _window(self.url, call), max(self.retry_seconds, _SILENT_SECONDS))
         else:
             outcomes = nearby(rest) if nearby else (pair for pair in enumerate(map(call, rest)))
         with closing(outcomes):
             for position, later in outcomes:
                 yield position + done, later
 
-    def _read(self, names: Sequence[str]) -> Attempt[bytes]:
+    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
         return self._by_latency(disk.read_file, self._paths(names), disk.read_ahead)
 
-    def _stat(self, names: Sequence[str]) -> Attempt[int]:
+    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
         return self._by_latency(disk.file_size, self._paths(names))
 
-    def _ranges(self, ranges: Sequence[Range]) -> Attempt[bytes]:
+    def _ranges(self, ranges: Sequence[ByteRange]) -> Outcomes[bytes]:
         return self._by_latency(disk.read_range, [(f"{self.url}/{name}", start, stop) for name, start, stop in ranges])
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:

@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
+from shardkit.runtime.redaction import SECRET_NAME, redact
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
-from shardkit.storage.base import TEMPORARY, Range, Store
-from shardkit.storage.files import Attempt, Page, Patience, in_order
-from shardkit.text import SECRET_NAME, redact
+from shardkit.storage.base import TEMPORARY, ByteRange, Store
+from shardkit.storage.files import Backoff, Outcomes, Page, in_order
 
 if TYPE_CHECKING:
     from shardkit.storage.clients.base import Client
@@ -77,7 +77,7 @@ class RemoteStore(Store):
     def _client(self) -> "Client":
         from shardkit.storage.clients.registry import client_for
 
-        patience = Patience(self)
+        backoff = Backoff(self)
         while True:
             try:
                 return client_for(self.address, self._options, self._run)
@@ -87,12 +87,12 @@ class RemoteStore(Store):
                 is_near = (self.address.inner or self.address).protocol == "file"
                 if is_near or not isinstance(error, OSError) or isinstance(error, FileNotFoundError | PermissionError):
                     raise StorageError(f"cannot open {self}: {self.explain(error)}") from None
-                patience.wait(self.explain(error))
+                backoff.wait(self.explain(error))
 
     def warm_up(self) -> None:
         self._client()
 
-    def _attempt(self, call: Callable[["Client", Any, Any], Awaitable[Any]], items: Sequence[Any]) -> Attempt[Any]:
+    def _attempt(self, call: Callable[["Client", Any, Any], Awaitable[Any]], items: Sequence[Any]) -> Outcomes[Any]:
         from shardkit.storage.clients.base import Fatal
 
         client = self._client()
@@ -102,19 +102,19 @@ class RemoteStore(Store):
                     raise StorageError(f"{self}: {self.explain(outcome)}.")
                 yield position, outcome
 
-    def _read(self, names: Sequence[str]) -> Attempt[bytes]:
+    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
         return self._attempt(lambda client, path, admit: client.read(path, admit), list(map(self.address.join, names)))
 
-    def _stat(self, names: Sequence[str]) -> Attempt[int]:
+    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
         return self._attempt(lambda client, path, _: client.size(path), list(map(self.address.join, names)))
 
-    def _ranges(self, ranges: Sequence[Range]) -> Attempt[bytes]:
+    def _ranges(self, ranges: Sequence[ByteRange]) -> Outcomes[bytes]:
         return self._attempt(lambda client, span, _: client.range(self.address.join(span[0]), *span[1:]), ranges)
 
     def _do(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any]) -> list[Any]:
         """Make calls, with retries, and return their results or faults in order."""
-        runs = self._settle(lambda some: self._attempt(lambda client, item, _: call(client, item), some), items, ())
-        return in_order(runs, len(items))
+        answers = self._settle(lambda some: self._attempt(lambda client, item, _: call(client, item), some), items, ())
+        return in_order(answers, len(items))
 
     def _change(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any], *harmless: Fault) -> None:
         for outcome in self._do(call, items):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
+from shardkit.runtime.arrays import T, any_has
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
 from shardkit.storage.base import Store
-from shardkit.storage.files import Files, Runs, T, one_by_one
+from shardkit.storage.files import Answers, Files, one_by_one
 from shardkit.storage.local import LocalStore
 from shardkit.storage.remote import RemoteStore
 
@@ -45,19 +46,19 @@ class Root(NamedTuple):
         if origin in (_HOME, _NOWHERE):
             return self.store if origin == _HOME else None
         store = store_at(Address.parse(origin), None if origin == _WEB else self.options)
-        store.patience = self.store.patience
+        store.retry_seconds = self.store.retry_seconds
         return store
 
     def _routed(
         self,
         call: Callable[[Files, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
         names: Sequence[str],
-        witnesses: Sequence[str],
+        known_good: Sequence[str],
     ) -> Iterator[tuple[int, T | Fault]]:
         groups: dict[str, dict[int, str]] = defaultdict(dict)
         for position, (origin, name) in enumerate(map(self.route, names)):
             groups[origin][position] = name
-        known = sorted(map(self.route, witnesses))
+        known = sorted(map(self.route, known_good))
         for origin, group in groups.items():
             positions = list(group)
             if (store := self.store_of(origin)) is None:
@@ -66,16 +67,16 @@ class Root(NamedTuple):
             for at, outcome in call(store, list(group.values()), [name for place, name in known if place == origin]):
                 yield positions[at], outcome
 
-    def read_runs(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Runs[bytes]:
-        if "://" not in "".join([*names, *witnesses]):
-            return self.store.read_runs(names, witnesses)
-        outcomes = self._routed(Files.read, names, witnesses)
+    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
+        if not any_has([*names, *known_good], "://"):
+            return self.store.read_neighbours(names, known_good)
+        outcomes = self._routed(Files.read, names, known_good)
         return ((at, outcome if isinstance(outcome, Fault) else [outcome]) for at, outcome in outcomes)
 
-    def read(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
-        return one_by_one(self.read_runs(names, witnesses))
+    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+        return one_by_one(self.read_neighbours(names, known_good))
 
-    def stat(self, names: Sequence[str], witnesses: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
-        if "://" not in "".join([*names, *witnesses]):
-            return self.store.stat(names, witnesses)
-        return self._routed(Files.stat, names, witnesses)
+    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+        if not any_has([*names, *known_good], "://"):
+            return self.store.stat(names, known_good)
+        return self._routed(Files.stat, names, known_good)

@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from shardkit.arrays import Array, hashes, pick
 from shardkit.errors import Fault
+from shardkit.runtime.arrays import Array, any_has, hashes, pick
 from shardkit.storage.root import Root
 
 _FEWEST_TO_LIST = 8
 _ROWS_A_PAGE = 50  # a page of 1,000 names takes about as long as this many single look-ups
 _MAX_FOLDERS = 200_000
 _FOLDERS_AT_ONCE = 64
-_WITNESSES = 16
+_KNOWN_GOOD = 16
 _UNKNOWN = -1000
 
 
 def normalised(names: list[str]) -> list[str]:
     """Spell relative paths in one way, so that ./a.jpg is a.jpg."""
-    joined = "".join(names)
-    if "./" not in joined and "//" not in joined:
+    if not any_has(names, "./") and not any_has(names, "//"):
         return names
     return [name if "://" in name else posixpath.normpath(name) for name in names]
 
@@ -30,7 +29,7 @@ def _folder(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
 
-class Survey:
+class SizeSurvey:
     """Finds each distinct name's size, holding 17 bytes a name. Names are known by 64-bit hashes.
 
     `batches` yields all the names, and is called more than once.
@@ -43,10 +42,10 @@ class Survey:
         every, at = np.empty(count, np.int64), 0
         for names in map(normalised, batches()):
             every[at : at + len(names)] = hashes(names)
-            step = count // _WITNESSES + 1
+            step = count // _KNOWN_GOOD + 1
             self._spread += names[-at % step :: step]
             at += len(names)
-            if len(self._folders) < _MAX_FOLDERS and (not root.store.is_local or "://" in "".join(names)):
+            if len(self._folders) < _MAX_FOLDERS and (not root.store.is_local or any_has(names, "://")):
                 self._folders.update(map(_folder, names))
         every = every[:at]
         every.sort()
@@ -54,7 +53,7 @@ class Survey:
         del every
         self._sizes = np.full(len(self._hashes), _UNKNOWN)
         self._seen = np.zeros(len(self._hashes), bool)
-        self.witnesses: list[str] = []
+        self.known_good: list[str] = []
 
     def _note(self, names: list[str], sizes: list[int]) -> None:
         own = hashes(names)
@@ -91,13 +90,13 @@ class Survey:
 
     def _ask(self, names: list[str]) -> list[int]:
         sizes = [0] * len(names)
-        for at, size in self._root.stat(names, self.witnesses):
+        for at, size in self._root.stat(names, self.known_good):
             sizes[at] = -size if isinstance(size, Fault) else size
         return sizes
 
     def results(self) -> Iterator[tuple[Array, Array]]:
         """For each batch, yield the sizes, where a fault is its negative, and which names came before."""
-        self.witnesses = sorted(
+        self.known_good = sorted(
             name for name, size in zip(self._spread, self._ask(self._spread), strict=True) if size >= 0
         )
         complete = self._list()
@@ -114,6 +113,6 @@ class Survey:
                 open_rows = open_rows[~is_absent]
             self._sizes[at[open_rows]] = self._ask(pick(names, open_rows.tolist()))
             sizes = self._sizes[at]
-            if not self.witnesses:
-                self.witnesses = pick(names, np.flatnonzero(sizes >= 0)[:1].tolist())
+            if not self.known_good:
+                self.known_good = pick(names, np.flatnonzero(sizes >= 0)[:1].tolist())
             yield sizes, is_repeat

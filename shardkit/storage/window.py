@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from shardkit.errors import Fault
-from shardkit.storage.files import MAX_FILE_BYTES, Attempt, Item
+from shardkit.storage.files import MAX_FILE_BYTES, Item, Outcomes
 
 BUDGET = 64_000_000
 _CALLS_PER_SECOND = 9000  # more than a core can check; times the latency, it is how many must be in flight
@@ -17,8 +17,8 @@ _FEWEST = 8
 
 # A call asks this before it takes in a body of some size. It raises if the body must wait, or is too large.
 Admit = Callable[[int], None]
-Report = Callable[[Any], None]
-Call = tuple[Item, Admit, Report]
+OnOutcome = Callable[[Any], None]
+PendingCall = tuple[Item, Admit, OnOutcome]
 
 
 class Refused(Exception):
@@ -75,8 +75,11 @@ class _Budget:
 
 
 def in_flight(
-    launch: Callable[[list[Call[Item]]], None], items: Sequence[Item], window: Window, silence: float | None = None
-) -> Attempt[Any]:
+    launch: Callable[[list[PendingCall[Item]]], None],
+    items: Sequence[Item],
+    window: Window,
+    silence: float | None = None,
+) -> Outcomes[Any]:
     """Yield outcomes as they come. If none comes for `silence` seconds, the calls are given up as unknown."""
     finished: queue.SimpleQueue[tuple[int, float, Any]] = queue.SimpleQueue()
     budget, waiting = _Budget(), deque(range(len(items)))
@@ -109,9 +112,9 @@ def in_flight(
 
 def in_threads(
     call: Callable[[Item, Admit], Any], items: Sequence[Item], window: Window, silence: float | None = None
-) -> Attempt[Any]:
+) -> Outcomes[Any]:
     """Make blocking calls in daemon threads, so that one stuck on a dead mount cannot hold the process."""
-    jobs: queue.SimpleQueue[Call[Item] | None] = queue.SimpleQueue()
+    jobs: queue.SimpleQueue[PendingCall[Item] | None] = queue.SimpleQueue()
     threads = 0
 
     def work() -> None:
@@ -121,7 +124,7 @@ def in_threads(
             except Exception as error:
                 report(error)
 
-    def launch(calls: list[Call[Item]]) -> None:
+    def launch(calls: list[PendingCall[Item]]) -> None:
         nonlocal threads
         for one in calls:
             jobs.put(one)

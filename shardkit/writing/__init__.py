@@ -1,1 +1,1 @@
-"""Write a dataset: plan, encode parts, gather them into shards, commit."""
+"""Write a dataset. `api.write` makes a `plan`, and `execute` carries it out; start reading there."""

@@ -2,24 +2,27 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, Unpack
 
 from shardkit.errors import OutputError, UsageError, WorkerError
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.mask_rule import MaskRule
-from shardkit.manifest import Codes, Manifest, described
-from shardkit.manifest.codes import Charset
-from shardkit.options import ParsingKeywords, check_encoding, check_split, one_of, tolerated_rejects, whole
-from shardkit.storage import Location, Options, connect, lease
-from shardkit.writing import settings as choosing
-from shardkit.writing import vocabulary
-from shardkit.writing.job import scratch_folder
-from shardkit.writing.output import Output, refuse_occupied
+from shardkit.runtime.pool import Pool
+from shardkit.runtime.validation import Location, check_encoding, check_split, one_of, tolerated_rejects, whole_number
+from shardkit.sources import reading
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import ParsingKeywords, per_manifest
+from shardkit.sources.sniffing import LabelOptions
+from shardkit.sources.spool import Spool
+from shardkit.storage import StorageOptions, connect, lease
+from shardkit.writing import gather
+from shardkit.writing.commit import Output, refuse_occupied
+from shardkit.writing.execute import execute
+from shardkit.writing.plan import make_plan, starting_point
 from shardkit.writing.report import Report
-from shardkit.writing.run import Writer
-from shardkit.writing.spool import Spool
-from shardkit.writing.workers import Pool
+from shardkit.writing.settings import Settings, inherited, splits_of, validated
 
 
 @contextmanager
@@ -60,7 +63,7 @@ def write(
     append: bool = False,
     workers: int | None = None,
     cluster: str | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     quiet: bool = False,
     **parsing: Unpack[ParsingKeywords],
 ) -> Report:
@@ -70,36 +73,38 @@ def write(
     call resumes. Every failure that the caller can mend is a `ShardkitError`.
     """
     started = time.perf_counter()
-    chosen = {"format": format, "shard_size": shard_size, "shuffle": shuffle, "seed": seed, "holdout": holdout}
-    given: dict[str, Any] = {**chosen, "size": resize, "channels": channels, "store": store}
+    given: dict[str, Any] = {"format": format, "shard_size": shard_size, "shuffle": shuffle, "seed": seed}
+    given |= {"holdout": holdout, "size": resize, "channels": channels, "store": store}
     given = {name: value for name, value in given.items() if value is not None}
-    inputs = described(manifests, parsing)
+    inputs = per_manifest(manifests, parsing)
     mask_rule = MaskRule.parse(mask_threshold, mask_map)
     white = WhiteLevel.given(white_level)
-    choosing.shape(given, mask_rule, white)
+    validated(given, mask_rule, white)  # before anything is touched
     check_split("train" if split is None else split)
     tolerated_rejects(max_bad, 0)
     one_of("--first-id", first_id, (None, 0, 1))
     check_encoding(charset_encoding, "--charset-encoding")
-    workers = None if workers is None else whole("--workers", workers, 1)
+    workers = None if workers is None else whole_number("--workers", workers, 1)
     if overwrite and append:
         raise UsageError("give --overwrite or --append, not both")
     characters = None if charset is None else Charset.load(charset, charset_encoding, first_id, storage_options)
     folder = connect(out, storage_options)
     if not overwrite:
         refuse_occupied(folder)
-    with _explained(), lease.hold(folder) as held, closing(Spool(scratch_folder(folder))) as spool:
+    with _explained(), lease.hold(folder) as held, Spool(folder.scratch_folder()) as spool:
         output = Output(held)
         sources = [Manifest(location, own, storage_options, split) for location, own in inputs]
-        given = choosing.inherited(given, sources, output.index if append else None, split or "train")
-        shares, layout, recipe = choosing.shape(given, mask_rule, white)
-        splits = choosing.splits_of(sources, split, shares)
-        settings = choosing.Settings(splits, shares, layout, recipe, overwrite, append, max_bad, quiet)
-        start = vocabulary.starting_from(output.kept(settings), sources, characters)
-        allowed = "".join(start.alphabet) if start and start.is_closed and not extend_charset else None
-        codes = Codes(characters, allowed, charset_encoding, first_id)
+        given = inherited(given, sources, output.index if append else None, split or "train")
+        fractions, layout, recipe = validated(given, mask_rule, white)
+        splits = splits_of(sources, split, fractions)
+        settings = Settings(splits, fractions, layout, recipe, overwrite, append, max_bad, quiet)
+        start = starting_point(settings, sources, characters, output.index, str(folder))
+        label_options = LabelOptions(characters, None if extend_charset else start.label, charset_encoding, first_id)
         if relabel is not None:
-            sources[0].relabel(relabel, codes, len(sources))
-        with Pool(workers, cluster, [folder, *(source.root.store for source in sources)]) as pool:
-            spool.fill(sources, codes, quiet, when_large=pool.start)
-            return Writer(output, spool, settings, pool, started).write(start)
+            reading.relabel(sources, relabel, label_options)
+        stores = [folder, *(source.root.store for source in sources)]
+        with Pool(workers, cluster, stores, task_module=gather.__name__) as pool:
+            for source in sources:
+                spool.add(source, label_options, quiet, when_large=pool.start)
+            plan = make_plan(settings, spool, start, output.swapped)
+            return execute(plan, spool, output, pool, started)

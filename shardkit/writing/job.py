@@ -1,15 +1,15 @@
-"""What all tasks of a run share."""
+"""What all tasks for one split share."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from shardkit.arrays import Array, scramble
-from shardkit.formats import FORMATS
-from shardkit.images import Recipe
-from shardkit.options import Layout
-from shardkit.storage import PRIVATE, LocalStore, Store
+from shardkit.images.recipe import Recipe
+from shardkit.runtime.arrays import Array, scramble
+from shardkit.schema.field import Schema
+from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
+from shardkit.writing.settings import Layout
 
 KEY_END = 2**64
 
@@ -18,18 +18,9 @@ def work_folder(split: str) -> str:
     return f"{PRIVATE}/work-{split}"
 
 
-def shard_name(split: str, number: int, format: str) -> str:
-    return f"{split}-{number:05d}{FORMATS[format].suffix}"
-
-
-def scratch_folder(out: Store) -> str | None:
-    """Where nameless temporary files go. The system's folder may be memory, so it is the second choice."""
-    return out.path(PRIVATE) if isinstance(out, LocalStore) else None
-
-
-def order_keys(rows: Array, layout: Layout) -> Array:
-    """Return each row's own key, below `KEY_END`. Samples are stored in key order."""
-    return scramble(rows, "write", int(layout.seed)) if layout.shuffle else rows.astype(np.uint64)
+def order_keys(positions: Array, layout: Layout) -> Array:
+    """Return the key, below `KEY_END`, of the rows at some positions in the spool. Samples are stored in key order."""
+    return scramble(positions, "write", int(layout.seed)) if layout.shuffle else positions.astype(np.uint64)
 
 
 def count_below(keys: Array, key: int) -> int:
@@ -45,9 +36,8 @@ class Job(NamedTuple):
     image_extension: str
     first_row: int
     first_shard: int  # the split has this many already
-    labels: str
-    classes: dict[str, int] | None
-    staged: bool  # shards wait in the work folder for a swap
+    schema: Schema
+    is_staged: bool  # shards wait in the work folder for a swap
 
     @property
     def out(self) -> Store:
@@ -58,4 +48,4 @@ class Job(NamedTuple):
 
     def place(self, name: str) -> str:
         """Return where a file of the dataset is written."""
-        return self.work(name.rpartition("/")[2]) if self.staged else name
+        return self.work(name.rpartition("/")[2]) if self.is_staged else name

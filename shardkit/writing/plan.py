@@ -1,57 +1,104 @@
-"""Divide a split's rows into rounds and tasks, by the size of their images."""
+"""Decide what a run will do to a dataset, or refuse it. Nothing here reads or writes a file."""
 
-from collections.abc import Iterator
+import hashlib
+import json
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
+from shardkit.dataset.index import Index, Run
+from shardkit.errors import ManifestError, OutputError, UsageError
+from shardkit.schema.field import Field, LabelStats, Schema
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.spool import Spool
+from shardkit.writing.settings import Settings, refuse_unlike
 
-from shardkit.arrays import Array
-from shardkit.options import Layout
-from shardkit.writing.job import KEY_END, order_keys
-from shardkit.writing.shares import Share
-from shardkit.writing.trial import Trial
 
-ROUND_BYTES = 4_000_000_000
-ROUND_ROWS = 2_000_000
-TASK_BYTES = 16_000_000
-TASK_ROWS = 8192
-_MIN_TASKS = 32  # so that a small run still spreads over the cores
-_WORTH_A_TASK = 1250  # rows; a smaller task of crops spends much of its time on being a task
-_SCAN_ROWS = 1 << 17
-_EXTENSIONS = ("jpg", "png", "npy")
+class StartingPoint(NamedTuple):
+    """What a run builds on. It is known before any row is read."""
+
+    out: str
+    existing: Index | None  # the dataset that is there now
+    kept: Index | None  # what of it stays
+    label: Field | None  # whose ids must stay
+    charset: Charset | None
 
 
 class Plan(NamedTuple):
-    """How the work is divided. A rerun keeps it, and the shards' records do not depend on it."""
+    settings: Settings
+    fingerprint: str  # of all that decides the run's bytes
+    base: Index  # what stays of the dataset, with a schema that has ids for the run's labels
+    first_row: int
+    is_staged: bool  # it replaces splits, so its files wait aside until all are there
+    finished: list[Run]  # where the dataset holds this very run already, and nothing is left to do
 
-    edges: list[int]  # round r has the keys from edges[r] up to edges[r + 1]
-    task_rows: int
-    image_extension: str
 
-    @classmethod
-    def of(cls, share: Share, layout: Layout, trial: Trial) -> "Plan":
-        rows, size = max(1, share.count), trial.mean_size + (1500 if layout.format == "webdataset" else 200)
-        rounds = min(rows, max(-(-rows * size // ROUND_BYTES), -(-rows // ROUND_ROWS)))
-        end = KEY_END if layout.shuffle else rows
-        edges = [end * step // rounds for step in range(rounds + 1)]
-        if not layout.shuffle and share.count < len(share.is_chosen):  # a row's key is its place among all rows
-            edges = [0, *np.flatnonzero(share.is_chosen)[edges[1:-1]].tolist(), len(share.is_chosen)]
-        task_rows = max(
-            1, min(TASK_ROWS, TASK_BYTES // size, max(rows // _MIN_TASKS, min(rows // 8, _WORTH_A_TASK), 16))
+def starting_point(
+    settings: Settings, manifests: list[Manifest], charset: Charset | None, existing: Index | None, out: str
+) -> StartingPoint:
+    """The ids that must stay are the dataset's or a charset's, or else those of a dataset that is copied."""
+    kept = existing
+    if existing and existing.is_adopted:
+        raise OutputError(f"{out} holds shards that others wrote, which stay as they are. Choose another OUT.")
+    if existing and settings.append:
+        refuse_unlike(settings, existing)
+    elif existing:
+        kept = existing.without(settings.splits)
+    label = kept.schema.label if kept else None
+    if charset:
+        label = charset.field(label)
+    copied = (one.dataset.index.schema.label for one in manifests if one.dataset)
+    return StartingPoint(out, existing, kept, label or next(copied, None), charset)
+
+
+def _schema(stored: Field | None, stats: list[LabelStats]) -> Schema:
+    first = stats[0]
+    for other in stats:
+        if other.field_type is not first.field_type:
+            raise ManifestError(
+                f"{first.manifest} is labelled with {first.field_type.type_name}, and {other.manifest} with "
+                f"{other.field_type.type_name}. A dataset has one kind of label; give --labels."
+            )
+    label = first.field_type.fitting(stats, stored)
+    if stored and stored.description != label.description:
+        raise OutputError(
+            f"the dataset's other splits are labelled with {stored.description}, and this run with "
+            f"{label.description}. Give the same --labels, or write to another folder."
         )
-        commonest = max(sorted(trial.formats), key=trial.formats.__getitem__, default=0)
-        return cls(sorted(set(edges)), task_rows, _EXTENSIONS[commonest])
+    return Schema.of((stored or label).grown({value for one in stats for value in one.values}))
 
-    def tasks(self, round: int, is_chosen: Array, layout: Layout) -> Iterator[Array]:
-        """Yield a round's rows task by task, in manifest order: one sweep of the source."""
-        low, last = np.uint64(self.edges[round]), np.uint64(self.edges[round + 1] - 1)
-        waiting = np.empty(0, np.int64)
-        for start in range(0, len(is_chosen), _SCAN_ROWS):
-            span = np.flatnonzero(is_chosen[start : start + _SCAN_ROWS]) + start
-            keys = order_keys(span, layout)
-            waiting = np.r_[waiting, span[(low <= keys) & (keys <= last)]]
-            while len(waiting) >= self.task_rows:
-                yield waiting[: self.task_rows]
-                waiting = waiting[self.task_rows :]
-        if len(waiting):
-            yield waiting
+
+def _fingerprint(settings: Settings, spool: Spool, charset: Charset | None) -> str:
+    readings = [(one.sha256, one.description.labels) for one in spool.manifests]
+    characters = [charset.characters, charset.first_id] if charset else []
+    inputs = [settings.describe(), readings, spool.origins, spool.digest.hexdigest(), characters]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def make_plan(settings: Settings, spool: Spool, start: StartingPoint, swapped: list[str]) -> Plan:
+    """`swapped` are the splits whose interrupted overwrite has just been completed."""
+    manifests = [one.manifest for one in spool.manifests]
+    is_in_place = any(one.dataset and one.name == start.out for one in manifests)
+    schema = _schema(start.label, [one.stats for one in spool.manifests])
+    schema.label.check_recipe(settings.recipe, is_in_place)
+    base = replace(start.kept, schema=schema) if start.kept else Index(schema)
+    fingerprint = _fingerprint(settings, spool, start.charset)
+    # A dataset that is rewritten in place keeps its rows' numbers, which no other split has.
+    first_row = 0 if is_in_place and len(manifests) == 1 and not settings.append else base.next_row
+    existing = start.existing or Index(schema)
+    replaced = [] if settings.append else [split for split in settings.splits if split in existing.splits]
+    plan = Plan(settings, fingerprint, base, first_row, is_staged=bool(replaced), finished=[])
+    if not replaced:
+        return plan
+    copied = {split for one in manifests if one.dataset for split in one.dataset.counts}
+    if is_in_place and (lost := set(replaced) - copied):
+        raise UsageError(f"this would replace split '{min(lost)}' without copying its samples. Leave out --split.")
+    same = [run for run in existing.runs if run.fingerprint == fingerprint]
+    if [run.split for run in same] == settings.splits and (not settings.overwrite or swapped == settings.splits):
+        return plan._replace(finished=same)
+    if not settings.overwrite:
+        raise OutputError(
+            f"{start.out} already has a split '{replaced[0]}', from other manifests, roots or options. "
+            "Give --append to add to it, --overwrite to replace it, or another --split or folder."
+        )
+    return plan

@@ -1,13 +1,13 @@
 """What a run did."""
 
-from collections import Counter
+import time
 from dataclasses import dataclass, field
 
-from shardkit.catalog import Run, Shard
-from shardkit.storage import PRIVATE, Store
-from shardkit.text import counted, human_size
-from shardkit.writing.rejects import Reject
-from shardkit.writing.shares import Overlap
+from shardkit.dataset.index import Run, Shard, rejects_of
+from shardkit.dataset.rejects import Reject
+from shardkit.runtime.display import counted, human_size
+from shardkit.storage import Store
+from shardkit.writing.splits import Overlap
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,8 @@ class Report:
     overlaps: list[Overlap] = field(default_factory=list)
 
     @classmethod
-    def of(
-        cls,
-        out: Store,
-        runs: list[Run],
-        shards: dict[str, list[Shard]],
-        first: list[Reject],
-        resumed: bool,
-        seconds: float,
-    ) -> "Report":
-        reasons = sum((Counter(run.rejects) for run in runs), Counter[str]())
+    def of(cls, out: Store, runs: list[Run], shards: list[Shard], started: float) -> "Report":
+        reasons = rejects_of(runs)
         return cls(
             out=str(out),
             splits={run.split: run.written for run in runs},
@@ -51,15 +43,15 @@ class Report:
             written=sum(run.written for run in runs),
             rejected=reasons.total(),
             filtered=sum(run.filtered for run in runs),
-            shards=sum(map(len, shards.values())),
-            bytes=sum(shard.size for own in shards.values() for shard in own),
+            shards=len(shards),
+            bytes=sum(shard.size for shard in shards),
             reasons=dict(reasons),
-            rejects_files=[out.locate(f"{PRIVATE}/{run.rejects_file}") for run in runs if run.rejects_file],
-            first_rejects=first,
+            rejects_files=[out.locate(run.rejects_path) for run in runs if run.rejects_file],
+            first_rejects=[],
             mask_values=sorted({value for run in runs for value in run.mask_values or ()}),
             white_level=runs[0].settings.get("white_level"),
-            resumed=resumed,
-            seconds=round(seconds, 3) or 0.001,
+            resumed=False,
+            seconds=round(time.perf_counter() - started, 3) or 0.001,
         )
 
     def _headline(self) -> str:

@@ -1,32 +1,87 @@
-"""Drive the rounds: encode one while the one before is gathered."""
+"""Drive a split's rounds: encode the parts of one, while those of the one before are gathered into shards."""
 
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice
+from bisect import bisect
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardkit.arrays import Array
-from shardkit.progress import Bar
-from shardkit.writing.attempt import Attempt
-from shardkit.writing.cutting import Assignment, Cutter, part_name
-from shardkit.writing.gather import REJECT, Finished, gather
-from shardkit.writing.job import KEY_END, count_below, order_keys, shard_name
+from shardkit.dataset.index import shard_name
+from shardkit.runtime import machine
+from shardkit.runtime.arrays import Array
+from shardkit.runtime.pool import Call, Pool
+from shardkit.runtime.progress import ProgressBar
+from shardkit.runtime.watchdog import Watchdog, doctor_command, stall_seconds
+from shardkit.sources.rejects import all_bad_rows, bad_rows, too_many
+from shardkit.sources.spool import Spool
+from shardkit.writing.cutting import Cutter, ShardGroup, part_name
+from shardkit.writing.fetch import FileFetcher
+from shardkit.writing.gather import FinishedGroup, gather
+from shardkit.writing.job import KEY_END, count_below, order_keys
 from shardkit.writing.parts import encode
-from shardkit.writing.rejects import too_many
-from shardkit.writing.shares import Share
-from shardkit.writing.source import Source
-from shardkit.writing.spool import Spool
-from shardkit.writing.waiting import Waiting
-from shardkit.writing.workers import Task
+from shardkit.writing.resume import SplitProgress
 
 
-def rejects_of(chain: list[Finished]) -> Array:
-    return np.concatenate([np.empty(0, REJECT), *(finished.rejects for finished in chain)])
+class TaskTag(NamedTuple):
+    doing: str  # what a stall would be waiting for
+    manifest: int = 0
+    part: int = 0
 
 
-def _interleaved(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[Task]:
+Task = tuple[TaskTag, Call]
+
+
+class WatchedPool(Watchdog):
+    """Runs tasks, and says what it is waiting for when none has finished for a while."""
+
+    def __init__(self, pool: Pool, spool: Spool) -> None:
+        seconds = 5 * stall_seconds()  # a task has thousands of rows, so it may take longer than a batch
+        super().__init__(self._explain_stall, seconds, least=0.9 * seconds)
+        self._pool, self._spool = pool, spool
+        self._pending: list[TaskTag] = []
+
+    def _noted(self, task: Task) -> Task:
+        self._pending.append(task[0])
+        return task
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[TaskTag, Any]]:
+        self.begin_wait()
+        for tag, result in self._pool.run(map(self._noted, tasks)):
+            self._pending.remove(tag)
+            self.begin_wait()
+            yield tag, result
+        self.end_wait()
+
+    def _explain_stall(self) -> str:
+        doing, number, _ = next(iter(self._pending), TaskTag("its workers"))
+        own, others = machine.measure(0.5, self._pool.pids)
+        if own > 0.5 * (len(self._pool.pids) or 1):
+            doing = "images to be decoded"
+        manifest, root = self._spool.manifests[number].manifest, self._spool.manifests[number].description.root
+        options = [] if root.store in (manifest.home, manifest.database) else ["--root", root]
+        command = doctor_command(manifest.name, *options)
+        return f"the write has stalled, waiting for {doing}. {machine.crowding(others)}To see more, run: {command}"
+
+
+class RejectTally:
+    """Shows progress over all splits of a run, and stops it when rejects pass the limit."""
+
+    def __init__(self, spool: Spool, tolerated: int, bad: Array, bar: ProgressBar) -> None:
+        self._spool, self._tolerated, self._bar = spool, tolerated, bar
+        self._bad, self._rejected = list[Array](), 0
+        self.add(0, bad)
+
+    def add(self, rows: int, bad: Array) -> None:
+        if len(bad):
+            self._bad.append(bad)
+            self._rejected += len(bad)
+            self._bar.note = f"{self._rejected:,} rejected"
+        self._bar.update(rows)
+        if self._rejected > self._tolerated:
+            raise too_many(self._spool, all_bad_rows(self._bad), self._tolerated)
+
+
+def _spread_out(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[Task]:
     """Start the long tasks early, but not all at once: together they would only wait for the disk."""
     for task in gathers:
         yield task
@@ -34,102 +89,62 @@ def _interleaved(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[T
     yield from encodes
 
 
-class Tally:
-    """Shows progress over all splits of a run, and stops it when rejects pass the limit."""
-
-    def __init__(self, spool: Spool, tolerated: int, rejects: Array, bar: Bar) -> None:
-        self._spool, self._tolerated, self._bar = spool, tolerated, bar
-        self._rejects, self._rejected = list[Array](), 0
-        self.add(0, rejects)
-
-    def add(self, rows: int, rejects: Array) -> None:
-        if len(rejects):
-            self._rejects.append(rejects)
-            self._rejected += len(rejects)
-            self._bar.note = f"{self._rejected:,} rejected"
-        self._bar.update(rows)
-        if self._rejected > self._tolerated:
-            raise too_many(self._spool, np.concatenate(self._rejects), self._tolerated)
-
-
-@dataclass
 class Rounds:
-    waiting: Waiting
-    attempt: Attempt
-    share: Share
-    spool: Spool
-    sources: list[Source]
-    tally: Tally
+    def __init__(
+        self, progress: SplitProgress, spool: Spool, fetchers: list[FileFetcher], pool: WatchedPool, tally: RejectTally
+    ) -> None:
+        self._progress, self._spool, self._fetchers, self._pool, self._tally = progress, spool, fetchers, pool, tally
+        self._job, self._edges = progress.job, progress.schedule.edges
+        self._first_key = progress.next_key  # an earlier attempt has finished the rows below it
+        self._early: dict[int, FinishedGroup] = {}  # finished before their turn, by first shard
+        self._removed = 0  # rounds whose files are gone
 
-    def __post_init__(self) -> None:
-        self.job, self.plan, self.chain = self.attempt.job, self.attempt.plan, self.attempt.chain
-        self._start = self._cursor
-        self._early: dict[int, Finished] = {}  # finished before their turn, by first shard
-        self._swept = 0  # rounds whose files are removed
+    def _encode_tasks(self, round: int) -> Iterator[Task]:
+        job, progress = self._job, self._progress
+        tasks = progress.schedule.tasks(round, progress.rows.is_chosen, job.layout)
+        for part, (number, block) in enumerate(chain.from_iterable(map(self._spool.select, tasks))):
+            name, fetcher = part_name(round, part), self._fetchers[number]
+            doing = f"storage, reading {fetcher.records.store if fetcher.records else fetcher.root}"
+            call = partial(encode, job, fetcher, block, job.work(name), exists=name in progress.parts)
+            yield TaskTag(doing, number, part), call
 
-    @property
-    def _cursor(self) -> int:
-        """Every row with a key below this is in a finished shard or a finished list of rejects."""
-        return self.chain[-1].end if self.chain else 0
+    def _gather_task(self, group: ShardGroup) -> Task:
+        job = self._job
+        name = shard_name(job.split, job.first_shard + group.first_shard, job.layout.format)
+        return TaskTag(f"storage, writing {job.out.locate(name)}"), partial(gather, job, group)
 
-    @property
-    def _next_shard(self) -> int:
-        return self.chain[-1].first_shard + len(self.chain[-1].shards) if self.chain else 0
+    def _count(self, receipt: Array) -> None:
+        if self._first_key:
+            receipt = receipt[count_below(order_keys(receipt["position"], self._job.layout), self._first_key) :]
+        self._tally.add(len(receipt), bad_rows(receipt))
 
-    def _encodes(self, round: int) -> Iterator[Task]:
-        tasks = self.plan.tasks(round, self.share.is_chosen, self.job.layout)
-        for number, selection in enumerate(selection for rows in tasks for selection in self.spool.select(rows)):
-            name = part_name(round, number)
-            source = self.sources[selection.source]
-            self.waiting.expect(
-                number, f"storage, reading {source.shards.store if source.shards else source.root}", selection.source
-            )
-            yield number, encode, (self.job, source, selection, self.job.work(name), name in self.attempt.parts)
-
-    def _gather(self, assignment: Assignment) -> Task:
-        job = self.job
-        name = shard_name(job.split, job.first_shard + assignment.first_shard, job.layout.format)
-        self.waiting.expect(name, f"storage, writing {job.out.locate(name)}")
-        return name, gather, (job, assignment)
-
-    def _tally(self, receipt: Array) -> None:
-        if self._start:
-            receipt = receipt[count_below(order_keys(receipt["row"], self.job.layout), self._start) :]
-        rejects = receipt[receipt["fault"] > 0][["row", "fault"]].astype(REJECT)
-        self.tally.add(len(receipt), rejects)
-
-    def _record(self, finished: Finished) -> None:
+    def _note(self, finished: FinishedGroup) -> None:
+        """Add a group to the progress, and remove the files of the rounds that are then wholly in shards."""
         self._early[finished.first_shard] = finished
-        while self._next_shard in self._early:
-            self.chain.append(self._early.pop(self._next_shard))
-        spent = [
-            round
-            for round in range(self._swept, len(self.plan.edges) - 1)
-            if self.plan.edges[round + 1] <= self._cursor
-        ]
-        if spent:
-            prefixes = tuple(f"round{round}-" for round in spent)
-            names = [name for name in self.job.out.list(self.job.work("")) if name.startswith(prefixes)]
-            self.job.out.remove([self.job.work(name) for name in names if name.endswith((".part", ".order"))])
-            self._swept = spent[-1] + 1
+        self._progress.extend(self._early)
+        spent, out = bisect(self._edges, self._progress.next_key) - 1, self._job.out
+        if prefixes := tuple(f"round{round}-" for round in range(self._removed, spent)):
+            out.remove([self._job.work(name) for name in out.list(self._job.work("")) if name.startswith(prefixes)])
+            self._removed = spent
 
-    def _phase(self, assignments: list[Assignment], encodes: Iterator[Task]) -> dict[int, Array]:
-        """Run tasks to their end. Return the receipts by part number."""
+    def _run_tasks(self, groups: list[ShardGroup], encodes: Iterator[Task]) -> dict[int, Array]:
+        """Return the receipts by part number."""
         receipts = {}
-        with closing(self.waiting.results(_interleaved(map(self._gather, assignments), encodes))) as results:
-            for number, result in results:
-                if isinstance(result, Finished):
-                    self._record(result)
-                else:
-                    receipts[number] = result
-                    self._tally(result)
+        for tag, result in self._pool.run(_spread_out(map(self._gather_task, groups), encodes)):
+            if isinstance(result, FinishedGroup):
+                self._note(result)
+            else:
+                receipts[tag.part] = result
+                self._count(result)
         return receipts
 
     def run(self) -> None:
-        if self._cursor == KEY_END:
+        if self._first_key == KEY_END:
             return
-        cutter, ready = Cutter(self.job, self._next_shard), list[Assignment]()
-        for round, (low, high) in enumerate(zip(self.plan.edges, self.plan.edges[1:], strict=False)):
-            if high > self._start:
-                ready = list(cutter.feed(round, self._phase(ready, self._encodes(round)), max(low, self._start), high))
-        self._phase([*ready, cutter.finish()], iter(()))
+        cutter, groups = Cutter(self._job, self._progress.next_shard), list[ShardGroup]()
+        for round, (low, high) in enumerate(pairwise(self._edges)):
+            if high > self._first_key:
+                receipts = self._run_tasks(groups, self._encode_tasks(round))
+                groups = list(cutter.add_round(round, receipts, max(low, self._first_key), high))
+                del receipts  # before the next round's come in
+        self._run_tasks([*groups, cutter.finish()], iter(()))

@@ -7,8 +7,8 @@ from typing import Any
 import fsspec.asyn
 
 from shardkit.errors import Fault, ShardkitError
-from shardkit.storage.files import Attempt, Item, Page
-from shardkit.storage.window import Admit, Call, Refused, Window, in_flight
+from shardkit.storage.files import Item, Outcomes, Page
+from shardkit.storage.window import Admit, PendingCall, Refused, Window, in_flight
 
 CONNECT_SECONDS, SILENT_SECONDS = 10, 20
 _FIRST_BYTES = 4_000_000
@@ -56,14 +56,14 @@ class Client:
             return end.value
         raise AssertionError("the call waited")
 
-    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Attempt[Any]:
+    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Outcomes[Any]:
         """Make a call for each item, many at a time, on fsspec's event loop."""
         loop, tasks = fsspec.asyn.get_loop(), set[asyncio.Task[None]]()
 
         async def one(item: Item, admit: Admit, report: Callable[[Any], None]) -> None:
             report(await self._guarded(call(item, admit)))
 
-        def start(calls: list[Call[Item]]) -> None:
+        def start(calls: list[PendingCall[Item]]) -> None:
             for arguments in calls:
                 tasks.add(task := loop.create_task(one(*arguments)))
                 task.add_done_callback(tasks.discard)

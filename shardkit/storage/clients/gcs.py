@@ -27,7 +27,7 @@ class GCSClient(Client):
         return Fault.FORBIDDEN if str(error).startswith("Forbidden") else super().outcome(error)
 
     async def _request(self, path: str, *arguments: str, **options: Any) -> bytes:
-        """GET without the library's own retries, which would outlast ours."""
+        """GET without the library's own retries, which would outlast ours. It has no public way to turn them off."""
         once = self.fs._request.__wrapped__
         return bytes((await once(self.fs, "GET", path, *arguments, **options))[3])
 

@@ -54,7 +54,7 @@ class HTTPClient(Client):
                     raise FileNotFoundError
                 if answer.status == 403 and b"expired" not in text:
                     raise PermissionError
-                raise OSError(f"HTTP {answer.status} {answer.reason}{', expired' * (b'expired' in text)}")
+                raise OSError(f"HTTP {answer.status} {answer.reason}{', expired' if b'expired' in text else ''}")
             yield answer
 
     async def read(self, path: str, admit: Admit) -> bytes:

@@ -63,7 +63,7 @@ def _build(address: Address, options: dict[str, Any]) -> Client:
 
 def client_for(address: Address, options: dict[str, Any], run: str) -> Client:
     """`run` tells one use from the next, for an archive or a key may have changed in between."""
-    environment = sorted(item for item in os.environ.items() if item[0].startswith(_ENVIRONMENT))
+    environment = sorted(pair for pair in os.environ.items() if pair[0].startswith(_ENVIRONMENT))
     key = pickle.dumps(
         (os.getpid(), address.origin, repr(options), environment, address.inner and (address.inner.url, run))
     )

@@ -13,9 +13,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
+from shardkit.runtime.arrays import T
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client
 from shardkit.storage.clients.s3 import S3Client
-from shardkit.storage.files import Attempt, Item, Page, T
+from shardkit.storage.files import Item, Outcomes, Page
 from shardkit.storage.window import Admit, Refused, in_threads
 
 obstore = MissingExtra.load("obstore", "Reading and writing s3://", "s3")
@@ -46,22 +47,20 @@ class BulkS3Client(Client):
     def outcome(self, error: Exception) -> Fault | Exception:
         return self._sure.outcome(error)
 
-    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Attempt[Any]:
+    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Outcomes[Any]:
         return in_threads(lambda item, admit: self.at_once(call(item, admit)), items, self._window)
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self.fs.loop).result()
 
     def _credentials(self) -> dict[str, Any]:
-        found = self._wait(self._wait(self.fs.set_session())._request_signer._credentials.get_frozen_credentials())
+        key, secret, token = self.fs.key, self.fs.secret, self.fs.token
+        if key is None:
+            found = self._wait(self._wait(self.fs.session.get_credentials()).get_frozen_credentials())
+            key, secret, token = found.access_key, found.secret_key, found.token
         # botocore renews credentials ten minutes early, and obstore asks again five minutes before this.
         until = datetime.now(UTC) + timedelta(minutes=6)
-        return {
-            "access_key_id": found.access_key,
-            "secret_access_key": found.secret_key,
-            "token": found.token,
-            "expires_at": until,
-        }
+        return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": until}
 
     def _open(self, bucket: str) -> Any:
         client = self._wait(self.fs.set_session())

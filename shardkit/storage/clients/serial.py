@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from shardkit.errors import Fault
 from shardkit.storage.clients.base import Client, Fatal, base_names, file_size
-from shardkit.storage.files import Attempt, Item
+from shardkit.storage.files import Item, Outcomes
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 
@@ -26,7 +26,7 @@ class SerialClient(Client):
     def _order(self, items: Sequence[Any]) -> Sequence[int]:
         return range(len(items))
 
-    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Attempt[Any]:
+    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Outcomes[Any]:
         for position in self._order(items):
             with self._lock:
                 outcome = self.at_once(call(items[position], refuse_too_large))

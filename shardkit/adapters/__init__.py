@@ -1,0 +1,1 @@
+"""Thin layers between a loader and each framework. Only this package imports one."""

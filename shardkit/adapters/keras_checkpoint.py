@@ -1,0 +1,93 @@
+"""A Keras callback that lets a killed `fit` go on with the very next batch."""
+
+import json
+import logging
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+from shardkit.errors import MissingExtra, UsageError
+from shardkit.loading.loader import Loader
+from shardkit.runtime.validation import whole_number
+from shardkit.storage import LocalStore
+
+keras = MissingExtra.load("keras", "KerasCheckpoint", "tensorflow")
+logger = logging.getLogger("shardkit")
+_POSITION = "position.json"
+_WEIGHTS = re.compile(r"shardkit-[0-9a-f]{32}\.weights\.h5")
+
+
+class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,misc]
+    """Saves the position, with the weights and optimizer state that belong to it, and restores them when `fit` starts.
+
+    `dataset` is what `tf_dataset` returned. It saves after each epoch, and every `every` steps.
+    """
+
+    def __init__(self, dataset: Any, folder: str | os.PathLike[str], every: int | None = 1000) -> None:
+        super().__init__()
+        loader = getattr(dataset, "loader", None)
+        if not isinstance(loader, Loader):
+            raise UsageError("KerasCheckpoint takes the dataset that tf_dataset returned, before any map or prefetch")
+        self._loader = loader
+        self._store = LocalStore(os.path.expanduser(folder))
+        self._every = every if every is None else whole_number("every", every, 1)
+        self._epoch = self._first_step = self._saved_step = self._step = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.params.get("steps") != len(self._loader):
+            raise UsageError(
+                "KerasCheckpoint needs each epoch of fit to be one pass: leave out steps_per_epoch, repeat and filter"
+            )
+        if (data := self._store.get(_POSITION)) is None:
+            return
+        saved = json.loads(data)
+        self._loader.load_state_dict(saved["loader"])
+        if not self.model.built:
+            raise UsageError("the model must be built before fit, for its weights to be restored")
+        if not self.model.optimizer.built:
+            self.model.optimizer.build(self.model.trainable_variables)
+        self.model.load_weights(self._store.path(saved["weights"]))
+        # `fit` reads this once the callbacks have begun; Keras's own BackupAndRestore sets it too.
+        # Keras has no public way for a callback to choose the first epoch.
+        self.model._initial_epoch = saved["loader"]["epoch"]
+        logger.warning(
+            "shardkit: restored %s: %d epochs and %d steps are done",
+            self._store,
+            saved["loader"]["epoch"],
+            saved["loader"]["step"],
+        )
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.model._initial_epoch = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch < (asked := self._loader.options.epoch):
+            raise UsageError(f"the dataset starts at epoch {asked}, and fit at {epoch}; give fit initial_epoch={asked}")
+        self._epoch = epoch
+        self._loader.set_epoch(epoch)
+        self._first_step = self._saved_step = self._step = self._loader.state_dict()["step"]
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # Counted here, since a prefetch takes batches from the loader before the model sees them.
+        self._step = min(self._first_step + batch + 1, len(self._loader))
+        if self._every and self._saved_step + self._every <= self._step < len(self._loader):
+            self._save(self._epoch, self._step)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        was_stopped = self.model.stop_training and self._step < len(self._loader)
+        self._save(*((epoch, self._step) if was_stopped else (epoch + 1, 0)))
+
+    def _save(self, epoch: int, step: int) -> None:
+        """Weights go to a new file, and the position that names it replaces the old one in one step."""
+        self._saved_step, name = step, f"shardkit-{uuid.uuid4().hex}.weights.h5"
+        path = Path(self._store.path(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.model.save_weights(path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        state = self._loader.state_dict() | {"epoch": epoch, "step": step}
+        with self._store.create_loose(_POSITION) as position:
+            position.write(json.dumps({"weights": name, "loader": state}).encode())
+        self._store.remove([old for old in self._store.list() if _WEIGHTS.fullmatch(old) and old != name])

@@ -1,0 +1,167 @@
+"""The files of one split. Every byte that is used is checked against its CRC."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from shardkit.dataset.index import Index, Shard
+from shardkit.errors import DatasetError, Fault
+from shardkit.runtime.arrays import Array, bounds, pick, spans, spans_of, split_by_size
+from shardkit.schema.field import Schema
+from shardkit.schema.sidecar import Sidecar, number_columns
+from shardkit.storage import Store
+
+_RANGE_BYTES = 4_000_000
+_SIDECAR_BYTES = 64_000_000  # fetched at a time
+
+ShardRange = tuple[int, int, int]  # shard, start, stop
+ReadRanges = Callable[[Sequence[ShardRange]], list[bytes | Fault]]
+
+
+class RecordReader:
+    """Reads records by their entries. It holds no table, so it is cheap to send to a worker.
+
+    An entry is a row of `entry_type`: what it takes to find, check and decode one sample.
+    """
+
+    def __init__(self, store: Store, names: list[str], schema: Schema) -> None:
+        self.store, self.names, self._files = store, names, list(schema.files)
+        unused = ["row", "path_length", *(name for field in schema.fields for name in field.sidecar_columns)]
+        self.entry_type = np.dtype([("shard", "<u4"), ("record", "<u4"), *number_columns(schema, unused)])
+        self._maps: list[Any] = []
+
+    def files(self, entries: Array, records: Sequence[bytes]) -> dict[str, list[bytes]]:
+        """Cut the image, and any other file, out of each record."""
+        starts = {name: entries[f"{name}_offset"] for name in self._files}
+        return {name: spans_of(records, start, start + entries[f"{name}_length"]) for name, start in starts.items()}
+
+    def map_into_memory(self) -> None:
+        """Spare a system call a record. Only for a worker, which a shard that is cut meanwhile would end."""
+        maps = list(map(self.store.mapped, self.names))
+        self._maps = maps if all(maps) else []
+
+    def error(self, shard: int, record: int, problem: str) -> DatasetError:
+        return DatasetError.at(self.store.locate(self.names[shard]), int(record), problem)
+
+    def read(self, entries: Array) -> list[bytes]:
+        starts = entries["offset"]
+        if self._maps:
+            return self.checked(
+                entries, spans_of(pick(self._maps, entries["shard"].tolist()), starts, starts + entries["length"])
+            )
+        names = pick(self.names, entries["shard"].tolist())
+        return self.checked(entries, self.store.spans(names, starts.tolist(), entries["length"].tolist()))
+
+    def ranges(self, wanted: Sequence[ShardRange]) -> list[bytes | Fault]:
+        return self.store.ranges([(self.names[number], start, stop) for number, start, stop in wanted])
+
+    def fetch(self, entries: Array, gap: int = 0, ranges: ReadRanges | None = None) -> list[bytes]:
+        """As `read`, in few, large ranges, which run on over gaps of up to `gap` bytes."""
+        order = np.lexsort((entries["offset"], entries["shard"]))
+        numbers, starts, sizes = (entries[name][order].astype(np.int64) for name in ("shard", "offset", "length"))
+        stops = starts + sizes
+        apart = (numbers[1:] != numbers[:-1]) | (starts[1:] > stops[:-1] + gap)
+        apart |= starts[1:] // _RANGE_BYTES != starts[:-1] // _RANGE_BYTES
+        edges = np.flatnonzero(np.r_[True, apart, True])
+        firsts, lasts = edges[:-1], edges[1:] - 1
+        wanted = list(zip(numbers[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True))
+        pieces = (ranges or self.ranges)(wanted)
+        found: list[bytes | Fault] = []
+        pieces.reverse()  # each is dropped once its records are cut out
+        for first, stop in pairwise(edges):
+            piece = pieces.pop()
+            if isinstance(piece, Fault):
+                found += [piece] * (stop - first)
+            else:
+                found += spans(piece, starts[first:stop] - starts[first], stops[first:stop] - starts[first])
+        return self.checked(entries, pick(found, np.argsort(order).tolist()))
+
+    def sweep(self, entries: Array) -> Iterator[tuple[Array, list[bytes]]]:
+        """Yield neighbouring entries with their records, in pieces of bounded size."""
+        for piece in split_by_size(entries, entries["length"], 2 * _RANGE_BYTES):
+            yield piece, self.fetch(piece, gap=4096)
+
+    def checked(self, entries: Array, records: Sequence[bytes | Fault]) -> list[bytes]:
+        whole = [record for record in records if isinstance(record, bytes)]
+        if list(map(crc32c, whole)) == entries["crc32c"].tolist():
+            return whole
+        for entry, record in zip(entries, records, strict=True):
+            if isinstance(record, Fault):
+                raise self.error(entry["shard"], entry["record"], record.detail)
+            if len(record) < entry["length"]:
+                raise self.error(entry["shard"], entry["record"], "the shard is cut short")
+            if crc32c(record) != entry["crc32c"]:
+                raise self.error(entry["shard"], entry["record"], "the checksum is wrong, so the shard is damaged")
+        raise AssertionError("unreachable")
+
+
+class ShardReader(RecordReader):
+    """Also reads the sidecars, from which entries come."""
+
+    def __init__(self, store: Store, shards: list[Shard], schema: Schema) -> None:
+        super().__init__(store, [shard.file for shard in shards], schema)
+        self.shards, self.schema = shards, schema
+        self.starts = bounds(np.array([shard.count for shard in shards]))
+
+    @classmethod
+    def of(cls, store: Store, index: Index, *splits: str) -> "ShardReader":
+        return cls(store, [shard for split in splits for shard in index.shards(split)], index.schema)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells these shards' contents from any others', wherever they are copied."""
+        checksums = [(shard.count, shard.size, shard.crc32c) for shard in self.shards]
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
+
+    def records(self) -> RecordReader:
+        return RecordReader(self.store, self.names, self.schema)
+
+    def entries(self, shard: int, sidecar: Sidecar, records: Array | None = None, out: Array | None = None) -> Array:
+        """Return the entries of some of a shard's records, or of all. They are put in `out`, if that is given."""
+        entries = np.empty(len(sidecar if records is None else records), self.entry_type) if out is None else out
+        entries["shard"], entries["record"] = shard, np.arange(len(entries)) if records is None else records
+        for name in (entries.dtype.names or ())[2:]:
+            entries[name] = sidecar[name] if records is None else sidecar[name][records]
+        return entries
+
+    def sidecars(self, numbers: Iterable[int] | None = None) -> Iterator[Sidecar]:
+        """Yield the sidecars of some shards, or of all, in order, fetching several at a time."""
+        batch: list[Shard] = []
+        held = 0
+        for number in range(len(self.shards)) if numbers is None else numbers:
+            batch.append(self.shards[number])
+            held += batch[-1].sidecar_size
+            if held > _SIDECAR_BYTES:
+                yield from self._fetch(batch)
+                batch, held = [], 0
+        yield from self._fetch(batch)
+
+    def _fetch(self, shards: list[Shard]) -> Iterator[Sidecar]:
+        ranges = [(shard.sidecar, 0, shard.sidecar_size) for shard in shards]
+        for shard, (name, _, _), data in zip(shards, ranges, self.store.ranges(ranges), strict=True):
+            if isinstance(data, Fault) or crc32c(data) != shard.sidecar_crc32c:
+                problem = data.detail if isinstance(data, Fault) else "the checksum is wrong"
+                raise DatasetError.at(self.store.locate(name), None, problem)
+            yield Sidecar(data)
+
+    def confirm_present(self) -> None:
+        """Fail now, not hours into training, if a shard is missing or has another size."""
+        for number, size in sorted(self.store.stat(self.names)):
+            shard = self.shards[number]
+            if isinstance(size, Fault):
+                raise self.error(number, 0, size.detail)
+            if size != shard.size:
+                [sidecar] = self.sidecars([number])
+                record = min(
+                    int(np.searchsorted(sidecar["offset"] + sidecar["length"], size, "right")), shard.count - 1
+                )
+                problem = "is cut short" if size < shard.size else "is too long"
+                raise self.error(number, record, f"the shard {problem}: {size:,} bytes, not {shard.size:,}")

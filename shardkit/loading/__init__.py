@@ -1,0 +1,1 @@
+"""Turn a dataset into batches for training. `loader.Loader` ties the parts together; start reading there."""

@@ -1,0 +1,201 @@
+"""Build batches from a request: read the records, decode, transform and resize the images, and collate the fields."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise, repeat
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import psutil
+
+from shardkit.dataset.shards import RecordReader
+from shardkit.errors import Fault, UsageError
+from shardkit.images import pixels
+from shardkit.images.common import is_out_of_memory
+from shardkit.loading.geometry import Allocate, Canvas, Geometry
+from shardkit.loading.options import LoaderOptions, Transform, names_in
+from shardkit.loading.stopwatch import DECODE, IDLE, READ, TRANSFORM, Stopwatch
+from shardkit.loading.transforms import SampleFailure, TransformInput, checked_result
+from shardkit.loading.view import BatchRequest, View
+from shardkit.runtime.arrays import Array, T, by_group, pick, scramble
+from shardkit.schema.field import Batch, Schema, Spec
+
+_MAX_MAPS = 128  # each holds a file descriptor
+
+
+class DecodeFailure(SampleFailure):
+    """The sample at a position in a request cannot be decoded. Its `trace` is the reason."""
+
+
+def _decoded(decodings: Iterator[Array]) -> Iterator[Array]:
+    """Pass on a request's decoded files, and say which one has failed."""
+    position = 0
+    try:
+        for array in decodings:
+            yield array
+            position += 1
+    except Exception as error:
+        reason = Fault.OUT_OF_MEMORY.detail if is_out_of_memory(error) else str(error).strip()
+        raise DecodeFailure(position, reason, None) from None
+
+
+def _specs(view: View, options: LoaderOptions) -> dict[str, Spec]:
+    """Say what a batch holds."""
+    sides: Iterable[int | None] = options.size or (None, None)
+    if not options.size and not options.transform:
+        sides = [least if least == greatest else None for least, greatest in map(view.extent, ("height", "width"))]
+    offered = {"image": Spec(np.uint8, (*sides, view.geometry.channels))}
+    for field in view.mixture.schema.fields:
+        offered |= field.specs(offered["image"], options.max_label_length)
+    offered |= {"width": Spec(np.int32), "index": Spec(np.int64)}
+    if view.mixture.is_mix:
+        offered["source"] = Spec(np.int32)
+    asked = list(offered if options.fields is None else names_in(options.fields))
+    if unknown := [name for name in asked if name not in offered]:
+        raise UsageError(f"there is no field {unknown[0]!r}; this dataset has {', '.join(offered)}")
+    return {name: offered[name] for name in asked}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """It holds nothing of the view's size, since each worker gets a copy. The lists have an item for each split."""
+
+    readers: list[RecordReader]
+    schemas: list[Schema]
+    white_levels: list[float | None]
+    specs: dict[str, Spec]
+    geometry: Geometry
+    channels_first: bool
+    max_label_length: int | None
+    transform: Transform | None
+    seed: int
+    fits_in_memory: bool
+
+    @classmethod
+    def of(cls, view: View, options: LoaderOptions, channels_first: bool) -> "Decoder":
+        # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
+        is_small = sum(shard.size for shard in view.shards) < psutil.virtual_memory().total / 8
+        decoder = cls(
+            readers=[split.shards.records() for split in view.splits],
+            schemas=[split.schema for split in view.splits],
+            white_levels=[split.white_level for split in view.splits],
+            specs=_specs(view, options),
+            geometry=view.geometry,
+            channels_first=channels_first,
+            max_label_length=options.max_label_length,
+            transform=options.transform,
+            seed=options.seed,
+            fits_in_memory=is_small and len(view.shards) <= _MAX_MAPS,
+        )
+        if decoder.reads_records and not options.transform and not options.size:
+            view.geometry.height(np.array(view.extent("height")))  # which refuses unequal ones now, not in a worker
+        return decoder
+
+    @property
+    def reads_records(self) -> bool:
+        return bool(self.transform or self.specs.keys() & self.schemas[0].files)
+
+    def prepare_worker(self) -> None:
+        if self.fits_in_memory:
+            for reader in self.readers:
+                reader.map_into_memory()
+
+    def __call__(
+        self, request: BatchRequest, allocate: Allocate = np.empty, stopwatch: Stopwatch | None = None
+    ) -> Batch:
+        """Return all of a request's samples as one batch. The image is the only array that comes from `allocate`."""
+        stopwatch = stopwatch or Stopwatch()
+        cells = {name: texts.tolist() for name, texts in request.cells.items()}
+        batch: Batch = {"index": request.indices, "source": request.sources}
+        if self.reads_records:
+            batch |= self._pixels(request, cells["label"], allocate, stopwatch)
+        else:
+            batch["width"] = self.geometry.widths(request.entries["height"], request.entries["width"])
+        batch["width"] = batch["width"].astype(np.int32)
+        for number, field in enumerate(self.schemas[0].fields):
+            normalised = self._by_split(request, partial(self._normalise, number, cells[field.name]))
+            batch |= field.collate(normalised, self.max_label_length)
+        stopwatch.enter(IDLE)
+        return {name: batch[name] for name in self.specs}
+
+    def split(self, whole: Batch, sizes: list[int]) -> Iterator[Batch]:
+        """Cut what was built as one into batches of some sizes."""
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            batch = {name: values[start:stop] for name, values in whole.items()}
+            if len(sizes) > 1 and not self.max_label_length:
+                for field in self.schemas[0].fields:
+                    field.trim(batch)
+            yield batch
+
+    def _by_split(self, request: BatchRequest, function: Callable[[int, Array], list[T]]) -> list[T]:
+        """Call a function with each split and the positions of its samples, and put the results back in order."""
+        if len(self.readers) == 1:
+            return function(0, np.arange(len(request.entries)))
+        return by_group(request.sources, function)
+
+    def _normalise(self, field: int, cells: list[str], split: int, positions: Array) -> list[str]:
+        return self.schemas[split].fields[field].normalise(pick(cells, positions.tolist()))
+
+    def _pixels(self, request: BatchRequest, labels: list[str], allocate: Allocate, stopwatch: Stopwatch) -> Batch:
+        """Return the images, the fields that follow their geometry, and their widths before padding."""
+        stopwatch.enter(READ)
+        entries, fields = request.entries, self.schemas[0].file_fields
+        records = request.records or self._by_split(
+            request, lambda split, at: self.readers[split].read(entries.take(at))
+        )
+        stopwatch.enter(DECODE)
+        files = self.readers[0].files(entries, records)
+        shapes = (entries[name].tolist() for name in ("format", "height", "width"))
+        white_levels = map(self.white_levels.__getitem__, request.sources.tolist())
+        # Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache.
+        decoded = {
+            "image": _decoded(map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels))
+        }
+        decoded |= {field.file: _decoded(map(field.decode, files[field.file])) for field in fields}
+        if self.transform:
+            made = list(self._transformed(request, decoded, labels, stopwatch))
+            decoded = {name: map(itemgetter(name), made) for name in decoded}
+            heights, widths = np.array([sample["image"].shape[:2] for sample in made]).T
+            canvas = Canvas(self.geometry, heights, widths, made[0]["image"].dtype, self.channels_first, allocate)
+        else:
+            canvas = Canvas(self.geometry, entries["height"], entries["width"], np.uint8, self.channels_first, allocate)
+        if self.transform or not canvas.copy_raw(files["image"], entries):
+            canvas.draw(decoded["image"])
+        batch = {"image": canvas.batch, "width": canvas.widths}
+        for field in fields:
+            if field.file in self.specs:
+                batch[field.file] = field.stack(decoded[field.file], canvas.height, canvas.widths)
+        return batch
+
+    def _transformed(
+        self, request: BatchRequest, decoded: dict[str, Iterator[Array]], labels: list[str], stopwatch: Stopwatch
+    ) -> Iterator[dict[str, Any]]:
+        """Yield what the transform makes of each sample, and put its texts in `labels`."""
+        assert self.transform
+        bits, fields = np.random.Philox(key=0), self.schemas[0].file_fields
+        rng, state, dtype = np.random.Generator(bits), bits.state, None
+        keys = scramble(request.draws, "transform", self.seed, request.epoch).tolist()
+        for at, image in enumerate(decoded["image"]):
+            # Setting a key costs a tenth of making a generator.
+            state["state"]["key"][0] = keys[at]
+            bits.state, source = state, int(request.sources[at])
+            image = image if image.flags.writeable else image.copy()
+            sample = TransformInput(
+                image=image, text=labels[at], index=int(request.indices[at]), source=source, epoch=request.epoch
+            )
+            for field in fields:
+                sample[field.file] = next(decoded[field.file])
+            stopwatch.enter(TRANSFORM)
+            try:
+                made = checked_result(self.transform(sample, rng), self.geometry.channels, dtype, fields)
+                if (text := str(made.get("text", labels[at]))) != labels[at]:
+                    labels[at], label = text, self.schemas[source].label
+                    label.collate(label.normalise([text]), self.max_label_length)  # to fail with this sample
+            except Exception as error:
+                raise SampleFailure(at, traceback.format_exc(), error) from None
+            stopwatch.enter(DECODE)
+            dtype = made["image"].dtype
+            yield made

@@ -1,0 +1,109 @@
+"""The samples that a loader uses, in memory: about 50 bytes each, and their labels."""
+
+import logging
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.loading.geometry import Geometry
+from shardkit.loading.mixture import Mixture
+from shardkit.loading.options import LoaderOptions
+from shardkit.runtime.arrays import Array, bounds
+from shardkit.runtime.display import counted
+from shardkit.schema.block import PackedTexts
+from shardkit.schema.field import LabelLimits
+from shardkit.schema.sidecar import Sidecar
+
+logger = logging.getLogger("shardkit")
+
+
+class BatchRequest(NamedTuple):
+    """All that a decoder needs to build some consecutive batches of one rank, as one."""
+
+    epoch: int
+    sizes: list[int]  # of the batches
+    entries: Array
+    sources: Array  # each sample's split in the mixture
+    indices: Array  # and its position there
+    draws: Array  # and the number that seeds its transform
+    cells: dict[str, PackedTexts]
+    records: list[bytes] | None  # if they were fetched ahead
+
+
+def _time_steps(options: LoaderOptions, sidecar: Sidecar) -> Array | int:
+    """Return the time steps that the model has for each of a shard's images."""
+    if not callable(options.time_steps):
+        return options.time_steps or 0
+    widths = Geometry(options.size, options.max_width, 1).widths(sidecar["height"], sidecar["width"])
+    distinct, which = np.unique(widths, return_inverse=True)
+    steps = np.array([options.time_steps(width) for width in distinct.tolist()])
+    if steps.dtype.kind not in "iuf":
+        raise UsageError(f"time_steps must return a number for each width; got {steps[0]!r}")
+    return steps[which]
+
+
+class View:
+    """A mixture's samples, split after split, less those that the options leave out. They are numbered from 0."""
+
+    def __init__(self, mixture: Mixture, options: LoaderOptions) -> None:
+        self.mixture, self.splits = mixture, mixture.splits
+        self.limits = LabelLimits(
+            options.max_label_length, partial(_time_steps, options) if options.time_steps else None
+        )
+        self.counts: list[int] = []  # for each split
+        self.entries, self._cells = self._load()
+        if +self.limits.left_out or self.limits.stripped:
+            logger.warning("shardkit: %s", self._summary())
+        self.geometry = Geometry(options.size, options.max_width, options.channels or self.extent("channels")[1])
+        self.is_local = all(split.shards.store.is_local for split in self.splits)
+        self.shards = [shard for split in self.splits for shard in split.shards.shards]
+        self.sample_bytes = sum(shard.size for shard in self.shards) // sum(shard.count for shard in self.shards)
+        self.first_samples = bounds(np.array(self.counts))
+        self._first_shards = bounds(np.array([len(split.shards.names) for split in self.splits]))
+        self._shard_starts = np.concatenate([split.shards.starts[:-1] for split in self.splits])
+
+    def _load(self) -> tuple[Array, dict[str, PackedTexts]]:
+        entries = np.empty(sum(len(split.shards) for split in self.splits), self.splits[0].shards.entry_type)
+        held, pieces = 0, {field.name: list[bytes]() for field in self.mixture.schema.fields}
+        for split in self.splits:
+            split.shards.confirm_present()
+            first = held
+            for shard, sidecar in enumerate(split.shards.sidecars()):
+                usable = split.schema.label.usable(sidecar, self.limits)
+                count = len(sidecar if usable is None else usable)
+                split.shards.entries(shard, sidecar, usable, out=entries[held : held + count])
+                held += count
+                for name, own in pieces.items():
+                    own.append(sidecar.cells(name).data if usable is None else sidecar.cells(name).take(usable).data)
+            self.counts.append(held - first)
+            if held == first:
+                raise UsageError(f"no sample of {split.shards.store} is left: {self._summary()}")
+        entries = entries[:held]
+        return entries, {name: PackedTexts(b"".join(own), entries[f"{name}_length"]) for name, own in pieces.items()}
+
+    def _summary(self) -> str:
+        left_out, stripped = +self.limits.left_out, self.limits.stripped
+        reasons = {"unknown": "with unknown characters", "too_long": "with too long a label"}
+        parts = [f"left out {counted(count, 'sample')} {reasons[why]}" for why, count in left_out.items()]
+        if stripped:
+            commonest = "".join(character for character, _ in stripped.most_common(10))
+            parts.append(f"stripped {counted(stripped.total(), 'unknown character')}, mostly {commonest!r}")
+        return "; ".join(parts)
+
+    def extent(self, column: str) -> tuple[int, int]:
+        """Return the least and the greatest stored "height", "width" or "channels"."""
+        return int(self.entries[column].min()), int(self.entries[column].max())
+
+    def widths(self, samples: Array) -> Array:
+        """Return the widths that some samples have in a batch."""
+        return self.geometry.widths(self.entries["height"][samples], self.entries["width"][samples])
+
+    def request(self, epoch: int, samples: Array, records: list[bytes] | None = None) -> BatchRequest:
+        """Ask for one batch. A sample draws by its position, so it keeps its random numbers whatever is left out."""
+        entries = self.entries.take(samples)
+        sources = self.first_samples.searchsorted(samples, "right") - 1
+        indices = self._shard_starts[self._first_shards[sources] + entries["shard"]] + entries["record"]
+        cells = {name: texts.take(samples) for name, texts in self._cells.items()}
+        return BatchRequest(epoch, [len(samples)], entries, sources.astype(np.int32), indices, indices, cells, records)

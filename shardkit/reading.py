@@ -1,0 +1,184 @@
+"""`shardkit.open` and `shardkit.mix`, and what they return: samples one by one, and the three loaders."""
+
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from shardkit.dataset.index import Index, choose_split, load_index
+from shardkit.dataset.shards import ShardReader
+from shardkit.errors import UsageError
+from shardkit.images.common import FORMAT_NAMES
+from shardkit.loading.mixture import Mixture, OpenSplit
+from shardkit.loading.options import LoaderKeywords, LoaderOptions
+from shardkit.runtime.arrays import Array
+from shardkit.runtime.validation import Location, one_of
+from shardkit.schema.alphabet import Alphabet
+from shardkit.schema.field import Schema
+from shardkit.schema.sidecar import Sidecar
+from shardkit.storage import StorageOptions, Store, connect
+
+if TYPE_CHECKING:
+    from shardkit.loading.loader import Loader
+
+_CACHED_BYTES = 1_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One sample as it is stored."""
+
+    image: bytes = field(repr=False)
+    label: str | int  # the text, the class id, or the mask's path
+    text: str  # the text, or the class as the manifest spells it
+    path: str
+    row: int
+    height: int
+    width: int
+    channels: int
+    format: str
+    mask: bytes | None = field(default=None, repr=False)  # a PNG of class indices
+
+
+class Loadable:
+    """A dataset or a mix. Its loaders take the same options and give the same pixels. See docs/training.md."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        self.mixture = mixture
+
+    def __len__(self) -> int:
+        return self.mixture.samples_per_epoch or sum(len(split.shards) for split in self.mixture.splits)
+
+    @property
+    def alphabet(self) -> Alphabet | None:
+        """What numbers the characters; None for classes."""
+        return self.mixture.schema.label.alphabet
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names by id, if the labels are names."""
+        return self.mixture.schema.label.classes
+
+    def batches(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> "Loader":
+        """Return an iterable of batches of NumPy arrays, with `len`. Each pass is a new epoch."""
+        from shardkit.loading.loader import Loader  # only the loaders need OpenCV
+
+        return Loader(self.mixture, LoaderOptions.parse(batch_size, options))
+
+    def torch_loader(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> "Loader":
+        """As `batches`, with torch tensors and NCHW images. `text` is a list."""
+        from shardkit.adapters.torch import torch_loader
+
+        return torch_loader(self.mixture, LoaderOptions.parse(batch_size, options))
+
+    def tf_dataset(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> Any:
+        """As `batches`, as a `tf.data.Dataset`. Its `loader` attribute holds the position."""
+        from shardkit.adapters.tensorflow import tf_dataset
+
+        return tf_dataset(self.mixture, LoaderOptions.parse(batch_size, options))
+
+
+class Mix(Loadable):
+    """Several datasets, drawn from by weight."""
+
+
+class Dataset(Loadable):
+    """One split: a sequence of samples, and the source of three loaders."""
+
+    def __init__(self, store: Store, index: Index, split: str) -> None:
+        self.split, self.splits = split, list(index.splits)
+        self.shards, self.white_level = ShardReader.of(store, index, split), index.white_level
+        self._sidecars: dict[int, Sidecar] = {}
+        super().__init__(Mixture([OpenSplit(split, self.shards, index.schema, index.white_level)]))
+
+    def __repr__(self) -> str:
+        return f"<shardkit.Dataset {self.shards.store} '{self.split}': {len(self):,} samples>"
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_sidecars": {}}
+
+    def _sidecar(self, shard: int) -> Sidecar:
+        if (found := self._sidecars.get(shard)) is None:
+            if sum(self.shards.shards[number].sidecar_size for number in list(self._sidecars)) > _CACHED_BYTES:
+                self._sidecars = {}
+            [found] = self.shards.sidecars([shard])
+            self._sidecars[shard] = found
+        return found
+
+    def _samples(self, sidecar: Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
+        label, files = self.shards.schema.label, self.shards.files(entries, records)
+        images, paths, cells = files.pop("image"), sidecar.cells("path"), sidecar.cells(label.name)
+        facts = entries[["record", "height", "width", "channels", "format"]].tolist()
+        for at, (record, height, width, channels, image_format) in enumerate(facts):
+            cell, row = cells[record], int(sidecar["row"][record])
+            others = {name: own[at] for name, own in files.items()}
+            yield Sample(
+                images[at],
+                label.value(cell),
+                cell,
+                paths[record],
+                row,
+                height,
+                width,
+                channels,
+                FORMAT_NAMES[image_format],
+                **others,
+            )
+
+    def __getitem__(self, index: int) -> Sample:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"index {position} is out of range for {len(self):,} samples")
+        position %= len(self)
+        shard = int(self.shards.starts.searchsorted(position, "right")) - 1
+        sidecar, record = self._sidecar(shard), position - int(self.shards.starts[shard])
+        entries = self.shards.entries(shard, sidecar, np.array([record]))
+        return next(self._samples(sidecar, entries, self.shards.read(entries)))
+
+    def __iter__(self) -> Iterator[Sample]:
+        """Yield every sample in stored order, reading in large ranges."""
+        for shard, sidecar in enumerate(self.shards.sidecars()):
+            for entries, records in self.shards.sweep(self.shards.entries(shard, sidecar)):
+                yield from self._samples(sidecar, entries, records)
+
+
+def open(
+    location: Location,
+    split: str | None = None,
+    *,
+    alphabet: Alphabet | str | None = None,
+    fold_case: bool = False,
+    unknown: str = "error",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Open a split: by default train, else the only one. Only the index is read.
+
+    The loaders number characters by `alphabet`, after folding their case if asked. `unknown` says
+    what they do about characters that it lacks: "error", "strip" them, or "skip" the sample.
+    """
+    one_of("unknown", unknown, ("error", "strip", "skip"))
+    if isinstance(alphabet, os.PathLike) or (isinstance(alphabet, str) and alphabet.endswith((".json", ".txt"))):
+        raise UsageError(f"alphabet takes the characters themselves; for a saved one, pass Alphabet.load('{alphabet}')")
+    store = connect(location, storage_options)
+    index = load_index(store)
+    index.schema = Schema.of(index.schema.label.opened(str(store), alphabet, fold_case, unknown))
+    return Dataset(store, index, choose_split(store, index, split))
+
+
+def mix(
+    datasets: Sequence[Dataset], weights: Sequence[float] | None = None, *, samples_per_epoch: int | None = None
+) -> Mix:
+    """Draw from several datasets by weight; by default, in proportion to their sizes.
+
+    An epoch has as many samples as all of them together, unless `samples_per_epoch` says
+    otherwise. By each epoch's end, a dataset's samples have come equally often, give or take one.
+    """
+    if isinstance(datasets, Loadable) or not datasets or not all(isinstance(one, Dataset) for one in datasets):
+        raise UsageError("mix takes a list of datasets from shardkit.open")
+    return Mix(Mixture.weighted([one.mixture.splits[0] for one in datasets], weights, samples_per_epoch))

@@ -1,1 +1,0 @@
-"""Read a dataset: single samples, and batches for training."""

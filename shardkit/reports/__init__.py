@@ -1,1 +1,0 @@
-"""Commands that look at data and change nothing."""

@@ -1,0 +1,119 @@
+"""Work on whole columns, which spares Python a loop over their rows."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any, TypeVar
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+T = TypeVar("T")
+_SHORT = 32  # bytes; up to here, an index for each byte costs less than an object for each span
+
+
+def spans(buffer: bytes, starts: Array, stops: Array) -> list[bytes]:
+    return [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def spans_of(buffers: Sequence[bytes], starts: Array, stops: Array) -> list[bytes]:
+    """Take one span of each buffer."""
+    return [data[start:stop] for data, start, stop in zip(buffers, starts.tolist(), stops.tolist(), strict=True)]
+
+
+def take_spans(buffer: bytes, starts: Array, stops: Array) -> bytes:
+    sizes = (stops - starts).astype(np.int64)
+    if not len(sizes) or sizes.sum() > _SHORT * len(sizes):
+        return b"".join(spans(buffer, starts, stops))
+    edges = bounds(sizes)
+    places = np.repeat(starts.astype(np.int64) - edges[:-1], sizes) + np.arange(edges[-1])
+    return np.frombuffer(buffer, np.uint8).take(places).tobytes()
+
+
+def cache_sized(count: int, size: int) -> list[slice]:
+    """Divide `count` items of `size` bytes in all into pieces that stay in the CPU's cache."""
+    step = max(1, count * 2**18 // max(1, size))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:
+    return list(map(items.__getitem__, positions))
+
+
+def interleaved(columns: Sequence[list[T]]) -> list[T]:
+    """Return the first of each column, then the second of each, and so on. `zip` takes five times as long."""
+    values = columns[0] * len(columns)
+    for first, column in enumerate(columns):
+        values[first :: len(columns)] = column
+    return values
+
+
+def any_has(texts: Iterable[str], piece: str) -> bool:
+    """Say whether some text has a piece in it. One search of them all takes a fifth of the time of a loop."""
+    return piece in "\n".join(texts)
+
+
+def split_by_key(values: Array, keys: Array) -> list[Array]:
+    """Split `values` wherever their key changes."""
+    return np.split(values, np.flatnonzero(np.diff(keys)) + 1)
+
+
+def by_group(keys: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
+    """Call a function with each key and the positions that have it, and put the results back in order."""
+    order = np.argsort(keys, kind="stable")
+    results = [result for group in split_by_key(order, keys[order]) for result in function(int(keys[group[0]]), group)]
+    return pick(results, np.argsort(order).tolist())
+
+
+def split_by_size(values: Array, sizes: Array, limit: int) -> list[Array]:
+    """Split `values` into pieces whose sizes add up to about `limit`."""
+    return split_by_key(values, bounds(sizes)[:-1] // limit) if len(values) else []
+
+
+def lengths(items: Sequence[Sized]) -> Array:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def bounds(sizes: Array) -> Array:
+    """Return where each of several adjacent pieces starts, followed by where the last one ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=edges[1:])
+    return edges
+
+
+def scramble(numbers: Array, *seeds: object) -> Array:
+    """Map numbers to uniform 64-bit keys, one to one (SplitMix64).
+
+    Sorting by key is a shuffle that needs no state, and that no release of NumPy can change.
+    """
+    salt = int.from_bytes(hashlib.blake2b("/".join(map(str, seeds)).encode(), digest_size=8).digest(), "little")
+    keys = numbers.astype(np.uint64)
+    keys *= np.uint64(0x9E3779B97F4A7C15)
+    keys += np.uint64(salt)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    keys ^= keys >> np.uint64(31)
+    return keys
+
+
+def code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def frequencies(values: Array) -> dict[int, int]:
+    """Count each of some small whole numbers, in ascending order."""
+    counts = np.bincount(values)
+    present = np.flatnonzero(counts)
+    return dict(zip(present.tolist(), counts[present].tolist(), strict=True))
+
+
+def hashes(texts: Iterable[str]) -> Array:
+    """Return 64-bit hashes, which hold only within this process."""
+    return np.fromiter(map(hash, texts), np.int64)
+
+
+def scattered(start: int, stop: int, count: int, seed: object = "trial") -> Array:
+    """Pick about `count` ascending numbers, one from each equal part of a range, at places with no pattern."""
+    edges = np.linspace(start, stop, min(count, stop - start) + 1).astype(np.int64)
+    picks: Array = edges[:-1] + (scramble(edges[:-1], seed) % np.diff(edges).astype(np.uint64)).astype(np.int64)
+    return picks

@@ -1,0 +1,156 @@
+"""Rows travel in blocks, by column, from a manifest's reader all the way to a sidecar."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import TypeVar
+
+import numpy as np
+
+from shardkit.errors import Fault
+from shardkit.images.common import SHAPE, SHAPE_COLUMNS
+from shardkit.runtime.arrays import Array, bounds, code_points, lengths, pick, take_spans
+
+Column = TypeVar("Column", list[str], list[bytes])
+
+
+def _is_storable(text: str) -> bool:
+    with suppress(UnicodeEncodeError):
+        return b"\0" not in text.encode()
+    return False
+
+
+def _take(columns: dict[str, Column], positions: list[int]) -> dict[str, Column]:
+    return {name: pick(column, positions) for name, column in columns.items()}
+
+
+@dataclass
+class Block:
+    """Some rows, by column. Each step of a write adds the columns that it learns.
+
+    | Step            | Adds                                                                                   |
+    | A source        | The cells "path" and "label". The numbers "line", "fault" and, of a dataset, "entry".  |
+    | The spool       | "position", among the run's rows, and "row", the number in the dataset.                |
+    | Fetch and check | The files "image" and, as of a mask, a field's. The image's shape, a field's numbers.  |
+    | A shard format  | The places of the files in the record.                                                 |
+    """
+
+    cells: dict[str, list[str]]  # text, as the manifest spells it
+    numbers: dict[str, Array]
+    files: dict[str, list[bytes]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, paths: list[str], labels: list[str], lines: Sequence[int] | Array) -> "Block":
+        if isinstance(lines, range):  # which NumPy would go through one by one
+            lines = np.arange(lines.start, lines.stop)
+        numbers: dict[str, Array] = {"line": np.asarray(lines, np.int64), "fault": np.zeros(len(paths), np.uint8)}
+        return cls({"path": paths, "label": labels}, numbers)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def paths(self) -> list[str]:
+        return self.cells["path"]
+
+    @property
+    def labels(self) -> list[str]:
+        return self.cells["label"]
+
+    @property
+    def lines(self) -> Array:
+        return self.numbers["line"]
+
+    @property
+    def faults(self) -> Array:
+        """Each row's `Fault`, or 0 for a good row."""
+        return self.numbers["fault"]
+
+    @property
+    def shapes(self) -> Array:
+        shapes = np.empty(len(self), SHAPE)
+        for name in SHAPE_COLUMNS:
+            shapes[name] = self.numbers[name]
+        return shapes
+
+    def set_shapes(self, shapes: Array) -> None:
+        self.numbers |= {name: shapes[name] for name in SHAPE_COLUMNS}
+
+    def encoded(self, name: str) -> list[bytes]:
+        return list(map(str.encode, self.cells[name]))
+
+    def take(self, positions: Array) -> "Block":
+        listed = positions.tolist()
+        numbers = {name: column[positions] for name, column in self.numbers.items()}
+        return Block(_take(self.cells, listed), numbers, _take(self.files, listed))
+
+    def where(self, is_wanted: Array) -> "Block":
+        """Return some of the rows. If they are all, it is this very block."""
+        return self if is_wanted.all() else self.take(np.flatnonzero(is_wanted))
+
+    def good(self) -> "Block":
+        return self.where(self.faults == 0)
+
+    def reject(self, positions: int | list[int] | Array, fault: Fault) -> None:
+        """Give some rows a fault. One that has a fault already keeps it."""
+        self.faults[positions] = np.where(self.faults[positions], self.faults[positions], fault)
+
+    def rejected(self) -> Iterator[tuple[int, Fault]]:
+        """Yield the position and the fault of each bad row."""
+        return ((at, Fault(self.faults[at])) for at in np.flatnonzero(self.faults).tolist())
+
+    def storable(self) -> "Block":
+        """Reject the rows with a NUL or half a surrogate pair, which JSON and file names can hold and text cannot."""
+        for name, cells in self.cells.items():
+            if _is_storable("".join(cells)):
+                continue
+            for at, cell in enumerate(cells):
+                if not _is_storable(cell):
+                    cells[at] = ascii(cell)[1:-1]
+                    self.reject(at, Fault.BAD_ROW if name == "path" else Fault.BAD_LABEL)
+        return self
+
+    def with_several_paths(self, several: dict[int, list[str]]) -> "Block":
+        """Return the rows with some of them repeated, once for each of their several paths."""
+        paths = [several.get(at, [path]) for at, path in enumerate(self.paths)]
+        block = self.take(np.arange(len(self)).repeat(lengths(paths)))
+        block.cells["path"] = list(chain.from_iterable(paths))
+        return block
+
+
+class PackedTexts:
+    """A column of cells as UTF-8, end to end. A sidecar and a loader hold millions so, with no object for each."""
+
+    def __init__(self, data: bytes, sizes: Array) -> None:
+        self.data, self.sizes = data, sizes
+
+    @classmethod
+    def of(cls, texts: list[str]) -> "PackedTexts":
+        encoded = list(map(str.encode, texts))
+        return cls(b"".join(encoded), lengths(encoded))
+
+    @cached_property
+    def _edges(self) -> Array:
+        return bounds(self.sizes)
+
+    def __getitem__(self, at: int) -> str:
+        start, stop = self._edges[at : at + 2]
+        return self.data[start:stop].decode()
+
+    def take(self, positions: Array) -> "PackedTexts":
+        starts, stops = self._edges[positions], self._edges[positions + 1]
+        return PackedTexts(take_spans(self.data, starts, stops), stops - starts)
+
+    def tolist(self) -> list[str]:
+        # Decoding and splitting all at once is four times as fast as a loop. No stored text holds a NUL.
+        separated = np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0)
+        return separated.tobytes().decode().split("\0")[:-1]
+
+    def characters(self) -> tuple[Array, Array]:
+        """Return the code points of all texts end to end, and each text's count of them."""
+        if self.data.isascii():
+            return np.frombuffer(self.data, np.uint8), self.sizes
+        first_bytes = np.flatnonzero(np.frombuffer(self.data, np.uint8) & 0xC0 != 0x80)
+        return code_points(self.data.decode()), np.diff(first_bytes.searchsorted(self._edges))

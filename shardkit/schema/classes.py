@@ -1,0 +1,117 @@
+"""The field type `class`: ids, which are kept as they are, or names, which get numbered."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from shardkit.errors import LabelError, ManifestError
+from shardkit.runtime.arrays import Array, any_has
+from shardkit.runtime.display import excerpt, json_string
+from shardkit.schema.block import Block
+from shardkit.schema.field import Batch, Field, LabelStats, Spec, with_new_ids
+from shardkit.schema.sidecar import Sidecar
+
+_ID = re.compile(r"[0-9]{1,9}")
+_ID_AS_FLOAT = re.compile(r"^([0-9]+)\.0+$")  # as pandas writes it
+_ANY_NUMBER = re.compile(r"[-+]?[0-9][0-9., ]*")
+
+
+def _are_ids(values: set[str]) -> bool:
+    names = [value for value in values if not _ID.fullmatch(value)]
+    if names and (len(names) < len(values) / 2 or all(map(_ANY_NUMBER.fullmatch, names))):
+        raise ManifestError(
+            f"the class labels look like ids, but {excerpt(min(names))} is not a whole number from 0 to 999,999,999. "
+            "Mend the rows that have it or, if the classes are all names, give --labels class-names."
+        )
+    return not names
+
+
+@dataclass(frozen=True)
+class ClassField(Field):
+    type_name = "class"
+    counts = "classes"
+
+    names: tuple[str, ...] | None = None  # by id; None where the labels are the ids themselves
+
+    @classmethod
+    def from_index(cls, keys: Mapping[str, Any]) -> Self:
+        return cls() if keys["classes"] is None else cls(names=tuple(keys["classes"]))
+
+    def to_index(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    @property
+    def description(self) -> str:
+        return "class ids" if self.names is None else "class names"
+
+    @property
+    def classes(self) -> list[str] | None:
+        return None if self.names is None else list(self.names)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names or ())}
+
+    def parse(self, block: Block, stats: LabelStats) -> None:
+        super().parse(block, stats)
+        if not stats.are_names and any_has(block.cells[self.name], ".0"):
+            block.cells[self.name] = [_ID_AS_FLOAT.sub(r"\1", cell) for cell in block.cells[self.name]]
+        stats.values.update(block.good().cells[self.name])
+
+    @classmethod
+    def fitting(cls, stats: list[LabelStats], stored: Field | None) -> Self:
+        if stored is None or stored.classes is None:
+            are_names = any(one.are_names for one in stats)
+            are_names = are_names or not _are_ids({value for one in stats for value in one.values})
+            return cls(names=() if are_names else None)
+        for one in stats:
+            numbers = list(filter(_ID.fullmatch, one.values.difference(stored.classes)))
+            if numbers and not one.are_names:
+                raise ManifestError(
+                    f"{one.manifest} has the class {min(numbers)}, which looks like an id, and the dataset's classes "
+                    "have names. Give their names or, if this is a new class's name, --labels class-names."
+                )
+        return cls(names=())
+
+    def grown(self, values: set[str]) -> Self:
+        return self if self.names is None else replace(self, names=tuple(with_new_ids(self.names, values)))
+
+    def features(self, block: Block) -> dict[str, list[bytes] | Array]:
+        ids = np.fromiter(map(self.value, block.cells[self.name]), np.int64)
+        return {"image/class/label": ids, "image/class/text": block.encoded(self.name)}
+
+    def member(self, block: Block) -> tuple[str, list[bytes]]:
+        return "cls", [b"%d" % self.value(cell) for cell in block.cells[self.name]]
+
+    @classmethod
+    def unified(cls, mixed: list[Self]) -> list[Self]:
+        if mixed[0].names is None:
+            return mixed
+        names = tuple(dict.fromkeys(name for one in mixed for name in one.names or ()))
+        return [replace(one, names=names) for one in mixed]
+
+    def value(self, cell: str) -> int:
+        try:
+            return int(cell) if self.names is None else self._ids[cell]
+        except (ValueError, KeyError):
+            raise LabelError(f"{excerpt(cell)} is not one of the classes") from None
+
+    def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
+        return {"text": Spec(str), "label": Spec(np.int32)}
+
+    def collate(self, cells: list[str], max_length: int | None) -> Batch:
+        return {"text": cells, "label": np.fromiter(map(self.value, cells), np.int32)}
+
+    def to_json(self, cell: str) -> str:
+        return f'"{self.name}": {self.value(cell)}, "class": {json_string(cell)}'
+
+    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
+        return Counter(sidecar.cells(self.name).tolist())
+
+    def without_ids(self, sidecar: Sidecar) -> set[str]:
+        return set() if self.names is None else self.count(sidecar).keys() - self._ids.keys()

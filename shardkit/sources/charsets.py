@@ -1,0 +1,161 @@
+"""Charsets and lexicons: the files that turn a label's numbers into text."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from shardkit.errors import Fault, ManifestError
+from shardkit.runtime.arrays import Array, code_points, take_spans
+from shardkit.runtime.display import excerpt
+from shardkit.runtime.validation import Location
+from shardkit.schema.alphabet import Alphabet
+from shardkit.schema.block import Block
+from shardkit.schema.field import Field
+from shardkit.schema.text import TextField
+from shardkit.sources.readers.lines import decode_whole
+from shardkit.sources.readers.patterns import POINT_ZERO
+from shardkit.storage import StorageOptions, connect_parent
+
+PLACEHOLDER = "\ufffd"  # keeps the id of an entry that is no character, such as <UNK>
+_BLANK = re.compile(r"(?i)|blank|[<\[](?:ctc.?)?(?:blank|blk|null?|pad)[>\]]")
+_TOKEN = re.compile(r"|<[^<>]+>|\[[^\[\]]+\]")
+# In this copy of the Chinese set's charset a space stands for the blank. Elsewhere it is a character.
+_SPACE_AS_BLANK = [" ", "\uff0c", "\u7684"]
+_NUMBERS = re.compile(r"[0-9 ,\t]*+")
+_END = -1
+
+
+def _entries(location: Location, encoding: str, options: StorageOptions) -> tuple[str, str]:
+    """Return a file's name, and its lines. Every line counts, blank or not."""
+    folder, file = connect_parent(location, options)
+    name = folder.locate(file)
+    if (data := folder.get(file)) is None:
+        raise ManifestError(f"{name}: no such file")
+    text = decode_whole(data, name, encoding, "--charset-encoding").replace("\r\n", "\n").rstrip("\n")
+    if not text:
+        raise ManifestError(f"{name} is empty. It needs one entry a line.")
+    return name, text
+
+
+def _numbers_of(block: Block) -> tuple[Array, Array]:
+    """Return all labels' numbers with `_END` after each label, and the row of each. Reject other labels."""
+    if not _NUMBERS.fullmatch("".join(block.labels)):
+        for at, label in enumerate(block.labels):
+            block.labels[at] = POINT_ZERO.sub("", label.strip("[] "))
+            if not _NUMBERS.fullmatch(block.labels[at]):
+                block.labels[at] = ""
+                block.reject(at, Fault.BAD_LABEL)
+    numbers = np.fromstring(f" {_END} ".join([*block.labels, ""]).replace(",", " "), np.int64, sep=" ")
+    return numbers, np.flatnonzero(numbers == _END)
+
+
+@dataclass(frozen=True)
+class Charset:
+    name: str
+    characters: str
+    first_id: int | None  # of the first character; None where neither the file nor the user says
+
+    @classmethod
+    def load(cls, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> "Charset":
+        name, text = _entries(location, encoding, options)
+        if text.startswith('{"characters"'):
+            saved = Alphabet.load(location)
+            return cls(name, saved.characters, saved.first_id)
+        entries = text.split("\n") if "\n" in text else list(text)
+        if _BLANK.fullmatch(entries[0]) or entries[:3] == _SPACE_AS_BLANK:
+            if first_id == 1:
+                raise ManifestError(f"{name} starts with the blank, whose id is 0. Leave out --first-id 1.")
+            entries, first_id, line = entries[1:], 1, 2
+        else:
+            line = 1
+            if _BLANK.fullmatch(entries[-1]):
+                entries, first_id = entries[:-1], first_id or 0
+        for number, entry in enumerate(entries, line):
+            if len(entry) != 1 and not _TOKEN.fullmatch(entry):
+                raise ManifestError(
+                    f"{name}, line {number}: {excerpt(entry)} is not one character. A charset has one a line and "
+                    "nothing else. Give a file of whole words as --lexicon, or the right --charset-encoding."
+                )
+        return cls(name, "".join(entry if len(entry) == 1 else PLACEHOLDER for entry in entries), first_id)
+
+    @cached_property
+    def _points(self) -> Array:
+        """Code points by id, with one more for all ids past the end."""
+        return code_points(PLACEHOLDER * (self.first_id or 0) + self.characters + PLACEHOLDER)
+
+    def field(self, stored: Field | None) -> Field:
+        """Return the field that has this charset's ids."""
+        return TextField.of_charset(self.name, self.characters, "last" if self.first_id == 0 else "first", stored)
+
+    def decode(self, block: Block) -> None:
+        if self.first_id is None:
+            raise self._unsettled(block)
+        ids, ends = _numbers_of(block)
+        if self.first_id and not ids.all():  # blanks at the end of a label are padding
+            filled = np.flatnonzero(ids)
+            is_padding = (ids == 0) & (ids[filled[filled.searchsorted(np.arange(len(ids)))]] == _END)
+            ids = ids[~is_padding]
+            ends = np.flatnonzero(ids == _END)
+        points = self._points.take(ids, mode="clip")
+        points[ends] = 0
+        block.reject(ends.searchsorted(np.flatnonzero(points == ord(PLACEHOLDER))), Fault.UNKNOWN_ID)
+        block.labels[:] = points.tobytes().decode("utf-32-le").split("\0")[:-1]
+
+    def _unsettled(self, block: Block) -> ManifestError:
+        readings = []
+        for first_id in 0, 1:
+            one = Block.of([""], block.good().labels[:1] or [""], [0])
+            replace(self, first_id=first_id).decode(one)
+            readings.append(f"--first-id {first_id} if the first label is {excerpt(one.labels[0])}")
+        return ManifestError(
+            f"{self.name} has no line for the blank, so its first line could be id 0 or 1, and the wrong one "
+            f"shifts every character. Give {', or '.join(readings)}."
+        )
+
+
+class Lexicon:
+    """One label a line, numbered from 0 unless the user says 1."""
+
+    def __init__(self, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> None:
+        self.name, text = _entries(location, encoding, options)
+        self._first_id, self._text = first_id, f"\n{text}\n".encode()
+        self._edges = np.flatnonzero(np.frombuffer(self._text, np.uint8) == ord("\n")) + 1
+        self._count = len(self._edges) - 1
+        self._least, self._greatest = self._count, 0
+
+    def decode(self, block: Block) -> None:
+        numbers, ends = _numbers_of(block)
+        is_one = np.diff(ends, prepend=-1) == 2
+        numbers = numbers[ends - 1]
+        self._least = int(numbers[is_one].min(initial=self._least))
+        self._greatest = int(numbers[is_one].max(initial=self._greatest))
+        numbers -= self._first_id or 0
+        is_known = is_one & (numbers >= 0) & (numbers < self._count)
+        block.reject(~is_one, Fault.BAD_LABEL)
+        block.reject(~is_known, Fault.UNKNOWN_ID)
+        numbers[~is_known] = 0
+        words = take_spans(self._text, self._edges[numbers], self._edges[numbers + 1])
+        block.labels[:] = words.decode().split("\n")[:-1]
+
+    def cross_check(self, block: Block, manifest: str) -> None:
+        """An MJSynth name has the cased word and its number, which tells a wrong lexicon."""
+        good = block.good()
+        listed = Block.of(good.paths, [path[path.rfind("_") + 1 : path.rfind(".")] for path in good.paths], good.lines)
+        self.decode(listed)
+        rows = zip(good.lines.tolist(), good.labels, listed.labels, listed.faults.tolist(), strict=True)
+        for line, word, listed_word, fault in rows:
+            if fault or word.lower() != listed_word.lower():
+                raise ManifestError(
+                    f"{manifest}, line {line}: the name has {excerpt(word)}, and {self.name} has "
+                    f"{'nothing' if fault else excerpt(listed_word)} for its number. Leave out --lexicon to "
+                    "take the word from the name, or give --dialect space to go by this lexicon."
+                )
+
+    def conclude(self) -> None:
+        if self._first_id is None and self._least > 0 and self._greatest == self._count:
+            raise ManifestError(
+                f"{self.name} has {self._count:,} lines, and the labels run from {self._least:,} to "
+                f"{self._greatest:,}. Give --first-id 1 if its first line is number 1, or --first-id 0."
+            )

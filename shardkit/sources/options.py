@@ -1,0 +1,79 @@
+"""The options that say how a manifest is read. The command line lists them, so this file loads nothing heavy."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from shardkit.errors import UsageError
+from shardkit.runtime.validation import Location, check_encoding, one_of
+from shardkit.schema import FIELD_TYPES
+
+# Each field type is a kind of label, and so is each other way to spell one.
+LABEL_SPELLINGS = {"class-names": "class", "lexicon": "text", "char-ids": "text", "none": "text"}
+LABELS = (*FIELD_TYPES, *LABEL_SPELLINGS)
+JSON_DIALECTS = ("jsonl", "json", "mmocr", "doctr")
+FOLDER_DIALECTS = ("gt-txt", "class-folders", "mask-folders")
+DIALECTS = (
+    *("tab", "tsv", "comma", "csv", "space", "paths"),
+    *("mjsynth", "icdar", "mlt", "iam", "iam-ok", "mxnet", "coco-text", "cute80"),
+    *JSON_DIALECTS,
+    *FOLDER_DIALECTS,
+)
+
+
+class ParsingKeywords(TypedDict, total=False):
+    """Each takes one value for all manifests, or a list with one for each."""
+
+    root: Location | Sequence[Location | None] | None
+    drop_prefix: str | Sequence[str | None] | None
+    dialect: str | Sequence[str | None] | None
+    path_column: str | int | Sequence[str | int | None] | None
+    label_column: str | int | Sequence[str | int | None] | None
+    labels: str | Sequence[str | None] | None
+    lexicon: Location | Sequence[Location | None] | None
+    encoding: str | Sequence[str | None] | None
+    strip_labels: bool | Sequence[bool]
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """How one manifest is read. None leaves a choice to the evidence."""
+
+    root: Location | None = None
+    drop_prefix: str | None = None
+    dialect: str | None = None
+    path_column: str | int | None = None
+    label_column: str | int | None = None
+    labels: str | None = None
+    lexicon: Location | None = None
+    encoding: str = "utf-8"
+    strip_labels: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("--labels", self.labels, (None, *LABELS))
+        one_of("--dialect", self.dialect, (None, *DIALECTS))
+        check_encoding(self.encoding)
+
+
+def per_manifest(locations: Location | Sequence[Location], keywords: ParsingKeywords) -> list[tuple[Location, Parsing]]:
+    """Give each manifest its own options, validated."""
+    listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
+    if not listed:
+        raise UsageError("give at least one manifest")
+    given: list[dict[str, Any]] = [{} for _ in listed]
+    for name, value in keywords.items():
+        if name not in ParsingKeywords.__annotations__:
+            raise UsageError(f"there is no option {name!r}")
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        if len(values) == 1:
+            values *= len(listed)
+        if len(values) != len(listed):
+            raise UsageError(
+                f"give --{name.replace('_', '-')} once, or once for each of the {len(listed)} manifests, "
+                f"with auto for the default; got {len(values)}"
+            )
+        for options, one in zip(given, values, strict=True):
+            if one not in (None, "auto"):
+                options[name] = one
+    return [(location, Parsing(**options)) for location, options in zip(listed, given, strict=True)]

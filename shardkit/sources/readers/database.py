@@ -1,0 +1,60 @@
+"""The LMDB layout of scene-text benchmarks: `image-000000001`, `label-000000001` and `num-samples`."""
+
+from itertools import islice
+
+import numpy as np
+
+from shardkit.errors import Fault, ManifestError
+from shardkit.schema.block import Block
+from shardkit.sources.readers import RowStream
+from shardkit.sources.readers.lines import decode_whole
+from shardkit.storage.lmdb import LmdbFiles
+
+_BLOCK = 16384
+
+
+def _keys(kind: str, numbers: range) -> list[str]:
+    """Spell many keys at once, in a third of the time that formatting each one takes."""
+    keys = np.tile(np.frombuffer(f"{kind}-000000000 ".encode(), np.uint8), (len(numbers), 1))
+    rest = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
+    for digit in range(2, 11):
+        rest, last = np.divmod(rest, 10)
+        keys[:, -digit] += last.astype(np.uint8)
+    return keys.tobytes().decode().split()
+
+
+def _block(files: LmdbFiles, numbers: range, encoding: str) -> Block:
+    block = Block.of(_keys("image", numbers), [], numbers)
+    with files.transaction() as transaction:
+        cursor = transaction.cursor()
+        # Stepping from key to key is twice as fast as looking each one up.
+        found = cursor.set_key(b"label-%09d" % numbers[0])
+        labels = list(islice(cursor.iternext(keys=False), len(numbers))) if found else []
+        if cursor.key() != b"label-%09d" % numbers[-1] or len(labels) < len(numbers):
+            labels = [transaction.get(key.encode()) for key in _keys("label", numbers)]
+            block.reject([at for at, label in enumerate(labels) if label is None], Fault.NO_LABEL)
+    if block.faults.all():
+        raise ManifestError(f"{files} has no labels from label-{numbers[0]:09d} on, though num-samples counts them.")
+    try:
+        block.labels[:] = [label.decode(encoding) if label else "" for label in labels]
+    except UnicodeError:
+        for number, label in zip(numbers, labels, strict=True):
+            block.labels.append(decode_whole(label or b"", f"{files}, label-{number:09d}", encoding))
+    return block.storable()
+
+
+def sniff(files: LmdbFiles, encoding: str) -> RowStream:
+    with files.transaction() as transaction:
+        count = (transaction.get(b"num-samples") or b"").strip()
+        first = 0 if transaction.get(b"label-000000000") else 1
+        if not (count.isdigit() and len(count) < 10):
+            raise ManifestError(
+                f"{files} lacks num-samples, so it is not in the layout with image-000000001 and label-000000001."
+            )
+        if transaction.get(b"label-%09d" % (first + int(count))) is not None:
+            raise ManifestError(
+                f"{files} holds more samples than the {int(count):,} of its num-samples. Mend that key."
+            )
+    numbers = range(first, first + int(count))
+    blocks = (_block(files, numbers[start : start + _BLOCK], encoding) for start in range(0, len(numbers), _BLOCK))
+    return RowStream("lmdb", "an LMDB database", blocks, "text", unit="entry")

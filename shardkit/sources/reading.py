@@ -1,0 +1,133 @@
+"""Read a manifest by its description: turn its labels into their stored form, and count what they hold."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+
+from shardkit.errors import ManifestError, UsageError
+from shardkit.runtime.display import counted, excerpt
+from shardkit.runtime.redaction import redact
+from shardkit.runtime.validation import Location
+from shardkit.schema.block import Block
+from shardkit.schema.field import FileField, LabelStats
+from shardkit.sources.charsets import Lexicon
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import Parsing
+from shardkit.sources.readers.stored import Fixes
+from shardkit.sources.roots import count_present
+from shardkit.sources.sniffing import Description, LabelOptions, sniff
+
+_NUMBER = r"-?[0-9]++(?:\.0++)?"
+# These search all labels of a block at once, with a NUL before and after each, three times as fast as a loop.
+_NUMBERS = re.compile(rf"\0[ \[]*+{_NUMBER}(?:[ ,]++{_NUMBER})*+[ \]]*+(?=\0)")
+_LEADING_ZERO = re.compile(r"\0 *0[0-9]")
+_EXAMPLES = 3
+
+
+class _NumberCheck:
+    """Refuses labels that could be ids. It takes all rows: one leading zero, anywhere, shows that they are text."""
+
+    def __init__(self, is_needed: bool) -> None:
+        self._could_be_ids = is_needed
+        self._labels = self._numbers = 0
+
+    def add(self, block: Block) -> None:
+        if self._could_be_ids:
+            labels = block.good().labels
+            numbers = _NUMBERS.findall("\0".join(["", *labels, ""]))
+            self._labels, self._numbers = self._labels + len(labels), self._numbers + len(numbers)
+            self._could_be_ids = not _LEADING_ZERO.search("".join(numbers))
+
+    def conclude(self, description: Description, empty: int) -> None:
+        if self._could_be_ids and self._numbers > 0.9 * (self._labels - empty) > 0:
+            has_lexicon = count_present(description.manifest.home, ["lexicon.txt"])
+            raise ManifestError(
+                f"{description.manifest.name}, {description.first_label}: the labels are numbers, which could be ids "
+                "or the text in the images. Give --labels text if the images show these digits, --labels class if "
+                "they are class ids, --lexicon FILE if they are lines of "
+                f"{'the lexicon.txt beside it' if has_lexicon else 'a list of words'}, "
+                "or --labels char-ids --charset FILE if they are characters."
+            )
+
+
+class ManifestReader:
+    """Sniffs a manifest, and then yields its blocks. `stats`, `remarks` and `sha256` are whole when those run out."""
+
+    def __init__(self, manifest: Manifest, options: LabelOptions) -> None:
+        with ExitStack() as files:
+            stream, self._text = manifest.open(files)
+            self.description, self._stream = sniff(manifest, stream, options)
+            self._lexicon = None
+            if self.description.labels == "lexicon" and (file := manifest.parsing.lexicon) is not None:
+                self._lexicon = Lexicon(file, options.encoding, options.first_id, manifest.storage_options)
+            self._files = files.pop_all()
+        self._manifest, self._options, own_type = manifest, options, self.description.field_type
+        self._field = options.stored if type(options.stored) is own_type else own_type()
+        self.stats = LabelStats(manifest.name, own_type, are_names=self.description.labels == "class-names")
+        self.remarks = list(self.description.remarks)
+
+    @property
+    def sha256(self) -> str | None:
+        return self._text.sha256 if self._text else None
+
+    def _spell_out(self, block: Block) -> None:
+        """Turn labels that stand for others, such as a lexicon's numbers, into those."""
+        if self._manifest.parsing.strip_labels:
+            block.labels[:] = map(str.strip, block.labels)
+        if self.description.labels == "none":
+            block.labels[:] = [""] * len(block)
+        elif self._lexicon and self.description.dialect == "mjsynth":
+            self._lexicon.cross_check(block, self._manifest.name)
+        elif self._lexicon:
+            self._lexicon.decode(block)
+        elif self.description.labels == "char-ids" and self._options.charset:
+            self._options.charset.decode(block)
+
+    def _examples(self, block: Block) -> list[str]:
+        good = block.take(np.flatnonzero(block.faults[:_EXAMPLES] == 0))
+        rows = zip(good.lines, good.paths, good.labels, strict=True)
+        return [
+            f"{self._stream.unit} {line}: {excerpt(redact(path))} -> {excerpt(label)}" for line, path, label in rows
+        ]
+
+    def __iter__(self) -> Iterator[Block]:
+        numbers = _NumberCheck(self.description.is_text_by_default and self._options.minds_numbers)
+        repeats = 0
+        with self._files:
+            for count, block in enumerate(self._stream.blocks):
+                self._spell_out(block)
+                self._field.parse(block, self.stats)
+                numbers.add(block)
+                if self._manifest.dataset and (bad := next(block.rejected(), None)):
+                    path, fault = excerpt(block.paths[bad[0]]), bad[1]
+                    raise ManifestError(f"{self._manifest.name}: {path} would be lost: {fault.detail}.")
+                if count == 0:
+                    self.remarks += self._examples(block)
+                repeats += int(np.count_nonzero(np.diff(block.lines) == 0))
+                yield block
+        if self._lexicon:
+            self._lexicon.conclude()
+        numbers.conclude(self.description, self.stats.empty)
+        self.remarks += self._stream.remarks
+        if self.stats.empty:
+            self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")
+        if self.stats.outer_spaces:
+            spaces = counted(self.stats.outer_spaces, "space")
+            self.remarks.append(f"{spaces} at the start or end of a label, kept as typed; --strip-labels removes them")
+        if repeats:
+            self.remarks.append(f"a label with several paths is a row for each: {counted(repeats, 'row')} more")
+
+
+def relabel(manifests: list[Manifest], location: Location, options: LabelOptions) -> None:
+    """Let a dataset take new labels from a list. The options for parsing that it was given are that list's."""
+    manifest, dataset = manifests[0], manifests[0].dataset
+    if len(manifests) > 1 or not dataset or isinstance(dataset.index.schema.label, FileField):
+        raise UsageError("--relabel mends the text or class labels of one shardkit dataset, given as the source")
+    parsing = manifest.parsing
+    manifest.parsing = Parsing(labels=parsing.labels if parsing.labels == "class-names" else None)
+    labels = parsing.labels or (None if parsing.lexicon else dataset.index.schema.label.type_name)
+    fixes = Manifest(location, replace(parsing, labels=labels), manifest.storage_options)
+    dataset.fixes = Fixes(fixes.name, iter(ManifestReader(fixes, options)))

@@ -1,0 +1,181 @@
+"""Settle, from the options and the first rows, all that there is to choose about a manifest.
+
+Every guess is made here or in a reader's own `sniff`. Reading then follows the description, or refuses.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+from shardkit.dataset.paths import file_names
+from shardkit.errors import ManifestError, UsageError
+from shardkit.runtime.display import excerpt
+from shardkit.runtime.names import IMAGE_NAME
+from shardkit.schema.block import Block
+from shardkit.schema.field import Field, field_type
+from shardkit.sources.charsets import Charset
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import LABEL_SPELLINGS, Parsing
+from shardkit.sources.readers import RowStream
+from shardkit.sources.readers.columns import NOT_CROPS
+from shardkit.sources.readers.folders import with_label_files
+from shardkit.sources.readers.lines import HEAD_ROWS
+from shardkit.sources.roots import a_few, count_present, root_advice
+from shardkit.storage import Root
+
+_IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
+
+
+class LabelOptions(NamedTuple):
+    """What the labels of all manifests of a run share."""
+
+    charset: Charset | None = None
+    stored: Field | None = None  # whose rules they must keep, such as a closed alphabet
+    encoding: str = "utf-8"  # of a lexicon
+    first_id: int | None = None
+    minds_numbers: bool = True  # refuses those that could be ids
+
+
+def field_type_of(labels: str) -> type[Field]:
+    """Return the type that stores one of the kinds in `LABELS`."""
+    return field_type(LABEL_SPELLINGS.get(labels, labels))
+
+
+class Description(NamedTuple):
+    """How a manifest is read."""
+
+    manifest: Manifest
+    dialect: str
+    root: Root
+    drop_prefix: str | None
+    labels: str  # one of `LABELS`
+    is_text_by_default: bool  # nothing spoke for it, so labels that all turn out to be numbers are refused
+    first_label: str  # with its line, for messages
+    remarks: tuple[str, ...]
+
+    @property
+    def field_type(self) -> type[Field]:
+        return field_type_of(self.labels)
+
+    def advice(self, missing: Sequence[str]) -> str:
+        return root_advice(self.root.store, self.manifest.home, missing)
+
+
+def _count_found(root: Root, paths: Sequence[str], drop_prefix: str | None) -> int:
+    return sum(type(size) is int for _, size in root.stat(file_names(paths, drop_prefix)))
+
+
+def _find_root(manifest: Manifest, folder: str | None, first: Block) -> tuple[Root, str | None, list[str]]:
+    """Return the root, the prefix to drop and remarks, where the dialect or a leading slash leaves two ways."""
+    root, drop_prefix, remarks = manifest.root, manifest.parsing.drop_prefix, list[str]()
+    if manifest.dataset:
+        return root, drop_prefix, remarks
+    names = file_names(a_few(first.good().paths))
+    if folder and manifest.parsing.root is None and not _count_found(root, names, drop_prefix):
+        inner = manifest.home.sub(folder)
+        if count_present(inner, names):
+            root = Root(inner, manifest.storage_options)
+            remarks.append(f"the images are in {inner}")
+    are_absolute = names and all(name.startswith("/") for name in names)
+    if are_absolute and str(root) != "/" and not drop_prefix and _count_found(root, names, "/"):
+        if _count_found(root, names, None) and root.store.is_local:
+            raise ManifestError(
+                f"{manifest.name}: {excerpt(names[0])} exists both as it is and under {root}. "
+                "Give --root / for the first, or --drop-prefix / for the second."
+            )
+        drop_prefix = "/"
+        remarks.append(f"a leading slash is taken to mean {root}")
+    return root, drop_prefix, remarks
+
+
+def _with_label_files(
+    manifest: Manifest, blocks: Iterator[Block], root: Root, drop_prefix: str | None
+) -> Iterator[Block]:
+    """Label a list of paths alone, or say why it cannot be."""
+    labelled = with_label_files(blocks, root, replace(manifest.parsing, drop_prefix=drop_prefix))
+    first = next(labelled)
+    if first.faults.all():
+        are_found = _count_found(root, a_few(first.paths), drop_prefix)
+        hint = "" if are_found else root_advice(root.store, manifest.home, first.paths)
+        raise ManifestError(
+            f"{manifest.name}, line {first.lines[0]}: {excerpt(first.paths[0])} has no label, on its line or in a "
+            f".gt.txt file beside it. {hint}To store images without labels, give --labels none."
+        )
+    return chain([first], labelled)
+
+
+def _guess_labels(
+    place: str, stream: RowStream, good: Block, charset: Charset | None, count_found: Callable[[list[str]], int]
+) -> str | None:
+    """Return the kind of label that the dialect or the first good rows show, if they show one."""
+    labels = list(filter(None, good.labels[:HEAD_ROWS]))
+
+    def most(test: Callable[[str], object]) -> bool:
+        return 2 * sum(bool(test(label)) for label in labels) > len(labels)
+
+    if charset and stream.dialect != "dataset" and most(_IDS.fullmatch):
+        if set(labels[0]) <= set(charset.characters):
+            raise ManifestError(
+                f"{place}: the charset has these digits and separators, so the labels could be ids or text. "
+                "Give --labels char-ids or --labels text."
+            )
+        return "char-ids"
+    if stream.labels:
+        return stream.labels
+    if most(lambda label: label.lstrip().startswith(("[{", '{"'))):
+        raise ManifestError(
+            f"{place}: the labels are JSON, as in a detection file. {NOT_CROPS} "
+            "To store that JSON as it is, give --labels text."
+        )
+    if most(lambda label: IMAGE_NAME.search(label.strip())):
+        # Where the images are missing too, the root is what is wrong.
+        if not count_found([label.strip() for label in a_few(good.labels)]) and count_found(a_few(good.paths)):
+            raise ManifestError(
+                f"{place}: the labels look like masks, but those files are missing. "
+                "If they really are the text in the images, give --labels text."
+            )
+        return "mask"
+    return None
+
+
+def _given_labels(parsing: Parsing, options: LabelOptions) -> str | None:
+    if parsing.labels == "lexicon" and parsing.lexicon is None:
+        raise UsageError("--labels lexicon needs --lexicon FILE")
+    if parsing.labels == "char-ids" and not options.charset:
+        raise UsageError("--labels char-ids needs --charset FILE")
+    return parsing.labels or (None if parsing.lexicon is None else "lexicon")
+
+
+def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple[Description, RowStream]:
+    """Return the description, and the stream with the rows that were looked at put back."""
+    blocks: Iterator[Block] = filter(None, stream.blocks)
+    if (first := next(blocks, None)) is None:
+        raise ManifestError(f"{manifest.name} has no rows. It needs one for each image.")
+    stream = stream._replace(blocks=chain([first], blocks))
+    root, drop_prefix, remarks = _find_root(manifest, stream.folder, first)
+    if stream.dialect == "paths" and manifest.parsing.labels != "none":
+        stream = stream._replace(blocks=_with_label_files(manifest, stream.blocks, root, drop_prefix), labels="text")
+    good = first.good()
+    at = next((at for at, label in enumerate(good.labels[:HEAD_ROWS]) if label), None)
+    first_label = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
+    labels = _given_labels(manifest.parsing, options) or _guess_labels(
+        f"{manifest.name}, {first_label}",
+        stream,
+        good,
+        options.charset,
+        partial(_count_found, root, drop_prefix=drop_prefix),
+    )
+    description = Description(
+        manifest,
+        stream.dialect,
+        root,
+        drop_prefix,
+        labels or "text",
+        is_text_by_default=labels is None,
+        first_label=first_label,
+        remarks=(f"read as {stream.description}", *remarks),
+    )
+    return description, stream

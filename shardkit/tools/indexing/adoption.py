@@ -1,0 +1,155 @@
+"""Make a folder of foreign shards a dataset, by adding sidecars and an index. The shards stay as they are."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from fnmatch import fnmatch
+from functools import partial
+from typing import Any
+
+from shardkit.dataset.index import Index, Run, Shard, Split, offsets_name
+from shardkit.dataset.rejects import Reject, rejects_name, write_rejects
+from shardkit.errors import DatasetError, TooManyRejects
+from shardkit.images.depth import WhiteLevel, common_level
+from shardkit.runtime.names import SPLIT_WORD
+from shardkit.runtime.pool import Pool
+from shardkit.runtime.progress import ProgressBar
+from shardkit.runtime.validation import tolerated_rejects
+from shardkit.schema.block import PackedTexts
+from shardkit.schema.field import Schema
+from shardkit.schema.sidecar import SidecarWriter
+from shardkit.storage import PRIVATE, Store
+from shardkit.tools.indexing.keys import SampleKeys
+from shardkit.tools.indexing.scan import Scan, scan
+
+_SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
+_SPLIT = re.compile(rf"(?i)(?<![a-z])({SPLIT_WORD})(?-i:(?![a-z]))")
+_BYTES_A_SECOND = 20_000_000
+
+
+def _split_of(name: str) -> str:
+    found = _SPLIT.search(name)
+    return found[1].lower().replace("training", "train") if found else "train"
+
+
+def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None) -> Iterator[Scan]:
+    """Yield the scans in the order of the names."""
+    early: dict[int, Scan | None] = {}
+    turn = 0
+    with Pool(workers, None, [store]) as pool:
+        size = sum(size for _, size in store.stat(names) if type(size) is int)
+        pool.start_if_worthwhile(size / _BYTES_A_SECOND if len(names) > 1 else 0)
+        for at, found in pool.run((at, partial(scan, store, name, keys)) for at, name in enumerate(names)):
+            early[at] = found
+            while turn in early:
+                if ready := early.pop(turn):
+                    yield ready
+                turn += 1
+
+
+class _Adoption:
+    def __init__(self, store: Store, first: Scan, earlier: Index | None) -> None:
+        self._store, self._first, self._earlier = store, first, earlier
+        self._schema, self._stats, self._rows = Schema.of(first.keys.field), first.stats, 0
+        self._shards: dict[str, list[Shard]] = {}
+        self._rejects: dict[str, list[Reject]] = {}
+        self._deep: dict[float, str] = {}
+
+    def add(self, found: Scan, split: str) -> None:
+        store, shard = self._store, found.shard
+        if (found.format, found.keys.labels) != (self._first.format, self._first.keys.labels):
+            raise DatasetError(
+                f"{store.locate(shard.name)} differs from {self._first.shard.name} in its format or its kind of label. "
+                "Give --shards to choose among them."
+            )
+        self._deep = found.deep | self._deep
+        self._stats.values |= found.stats.values
+        rejects, sidecar, count = self._rejects.setdefault(split, []), SidecarWriter(store, self._schema), 0
+        for block in found.blocks:
+            block.numbers["row"] = self._rows + block.lines
+            for at, fault in block.rejected():
+                line, row = int(block.lines[at]), int(block.numbers["row"][at])
+                rejects.append(Reject(store.locate(shard.name), line, row, block.paths[at], fault.reason, fault.detail))
+            if good := block.good():
+                sidecar.extend(good.numbers, {name: PackedTexts.of(cells) for name, cells in good.cells.items()})
+                count += len(good)
+        self._rows += sum(map(len, found.blocks))
+        store.put(offsets_name(shard.name), found.offsets)
+        if count:
+            saved = sidecar.save(shard.sidecar)
+            shard = replace(shard, count=count, sidecar_size=saved.size, sidecar_crc32c=saved.crc32c)
+            self._shards.setdefault(split, []).append(shard)
+
+    def _run(self, split: str, bad: list[Reject], white_level: float | None) -> Run:
+        shards = self._shards.get(split, [])
+        written, listed = sum(shard.count for shard in shards), rejects_name(split, 0) if bad else None
+        if listed:
+            with self._store.create(f"{PRIVATE}/{listed}") as file:
+                write_rejects(file, bad)
+        settings: dict[str, Any] = {"format": self._first.format, "size": None, "channels": None, "store": "original"}
+        if white_level:
+            settings["white_level"] = white_level
+        return Run(
+            fingerprint=hashlib.sha256(repr(shards).encode()).hexdigest(),
+            split=split,
+            settings=settings | {"keys": asdict(self._first.keys)},
+            manifests=[],
+            roots=[[0, str(self._store), None]],
+            first_row=0,
+            end_row=self._rows,
+            rows=written + len(bad),
+            written=written,
+            filtered=0,
+            rejects=dict(Counter(reject.reason for reject in bad)),
+            rejects_file=listed,
+        )
+
+    def finish(self, max_bad: int | str | None, white: WhiteLevel) -> Index:
+        bad = [reject for own in self._rejects.values() for reject in own]
+        if len(bad) > min(tolerated_rejects(max_bad, self._rows), self._rows - 1):
+            raise TooManyRejects(
+                f"{len(bad):,} of {self._rows:,} samples are bad, such as this one:\n  {bad[0]}\n"
+                "Check --image-key and --label-key, give --labels none, or allow more with --max-bad."
+            )
+        label, earlier = self._schema.label.fitting([self._stats], None), self._earlier
+        if earlier and earlier.schema.label.description == label.description:
+            label = earlier.schema.label
+        # The one level at which the loaders read the deep images, if there are any.
+        level = white.value if white.is_given else common_level(self._deep, earlier.white_level if earlier else None)
+        return Index(
+            Schema.of(label.grown(self._stats.values)),
+            {name: Split(self._first.format, "", shards) for name, shards in self._shards.items()},
+            [self._run(split, own, level) for split, own in self._rejects.items()],
+        )
+
+
+def shards_to_adopt(store: Store, pattern: str | None, split: str | None, earlier: Index | None) -> dict[str, str]:
+    """Return the split of each shard to adopt. Those that were adopted earlier stay, if they are still there."""
+    names = {name for name in store.scan() if name[-1] != "/" and name[0] != "."}
+    known = {shard.name: own for own in earlier.splits for shard in earlier.shards(own)} if earlier else {}
+    chosen = (name for name in names if (fnmatch(name, pattern) if pattern else _SHARD.fullmatch(name)))
+    found = known | {name: split or known.get(name) or _split_of(name) for name in chosen}
+    return {name: found[name] for name in sorted(names & found.keys())}
+
+
+def adopt(
+    store: Store,
+    splits: dict[str, str],
+    keys: SampleKeys,
+    max_bad: int | str | None,
+    white: WhiteLevel,
+    workers: int | None,
+    quiet: bool,
+) -> Index:
+    """Write all but the index, and return that. Ids that an earlier adoption gave stay."""
+    adoption, earlier = None, Index.load(store)
+    with ProgressBar("Checking the shards", quiet) as bar:
+        for found in _scans(store, list(splits), keys, workers):
+            adoption = adoption or _Adoption(store, found, earlier)
+            adoption.add(found, splits[found.shard.name])
+            bar.update(sum(map(len, found.blocks)))
+    if adoption is None:
+        raise DatasetError(f"the shards in {store} hold no samples")
+    return adoption.finish(max_bad, white)

@@ -1,0 +1,196 @@
+"""The scan task: check every sample of one foreign shard, and return them as blocks."""
+
+import gzip
+import mmap
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO
+
+import google_crc32c
+import numpy as np
+from google_crc32c import value as crc32c
+
+from shardkit.dataset.index import Shard
+from shardkit.errors import DatasetError, Fault, ImageTooLarge
+from shardkit.formats import foreign
+from shardkit.formats.foreign import ForeignRecord, Value
+from shardkit.images import jpeg_batches
+from shardkit.images.checking import fault_of, inspect
+from shardkit.images.common import OTHER
+from shardkit.images.recipe import Recipe
+from shardkit.runtime.arrays import lengths
+from shardkit.runtime.display import excerpt
+from shardkit.runtime.names import GZIP_START
+from shardkit.runtime.redaction import redact_image
+from shardkit.schema.block import Block
+from shardkit.schema.field import FileField, LabelStats, Schema
+from shardkit.storage import Store
+from shardkit.storage.files import MAX_FILE_BYTES
+from shardkit.tools.indexing.keys import SampleKeys
+from shardkit.tools.indexing.offsets import offsets_file, offsets_line
+
+_BATCH, _PIECE = 256, 1 << 22
+
+
+@dataclass
+class Scan:
+    """One shard. It has no sidecar yet, and its rows count from its first record."""
+
+    shard: Shard
+    format: str
+    keys: SampleKeys
+    stats: LabelStats
+    offsets: bytes = b""
+    blocks: list[Block] = field(default_factory=list)  # with the sidecar's numbers, and no files
+    deep: dict[float, str] = field(default_factory=dict)  # each `least_white` among the images, with one that has it
+
+
+def _bytes(data: mmap.mmap, value: Value | None) -> bytes | None:
+    if isinstance(value, slice):
+        return data[value]
+    return None if value is None else b"%d" % value
+
+
+def _label(data: mmap.mmap, keys: SampleKeys, record: ForeignRecord) -> str | Fault:
+    label = _bytes(data, keys.value(record, keys.label))
+    if label is None or keys.is_unlabelled(label):
+        return Fault.NO_LABEL
+    text = label.decode(errors="replace")
+    if "\0" in text or text.encode() != label:
+        return Fault.BAD_LABEL
+    return text.removesuffix("\n") if record.key else text  # a text file's last line break is no part of its label
+
+
+def _add_files(block: Block, name: str, places: list[Value | None], data: mmap.mmap, missing: Fault) -> None:
+    block.reject([at for at, place in enumerate(places) if not isinstance(place, slice)], missing)
+    found = [place if isinstance(place, slice) else slice(0, 0) for place in places]
+    block.files[name] = [data[place] for place in found]
+    block.numbers[f"{name}_offset"] = np.array([place.start for place in found]) - block.numbers["offset"]
+    block.numbers[f"{name}_length"] = lengths(block.files[name])
+
+
+def _block(found: Scan, data: mmap.mmap, records: list[ForeignRecord], first: int) -> Block:
+    """Return some records as rows, with their files. A row's line is the number of its record."""
+    keys, label, paths = found.keys, found.keys.field, []
+    for number, record in enumerate(records, first):
+        named = (_bytes(data, keys.value(record, keys.path)) or b"").decode(errors="replace").replace("\0", "")
+        paths.append(redact_image(named or record.key or f"{found.shard.name}#{number}"))
+    block = Block.of(paths, [""] * len(paths), range(first, first + len(paths)))
+    block.numbers["offset"] = np.array([record.start for record in records])
+    block.numbers["length"] = np.array([record.stop - record.start for record in records])
+    block.reject(block.numbers["length"] > 2 * MAX_FILE_BYTES, Fault.FILE_TOO_LARGE)
+    _add_files(block, "image", [keys.value(record, keys.image) for record in records], data, Fault.NOT_AN_IMAGE)
+    if isinstance(label, FileField):
+        _add_files(block, label.file, [keys.value(record, keys.label) for record in records], data, label.missing)
+        block.cells[label.name] = paths
+    elif keys.label:
+        for at, record in enumerate(records):
+            if isinstance(cell := _label(data, keys, record), Fault):
+                block.reject(at, cell)
+            else:
+                block.labels[at] = cell
+    return block
+
+
+def _check(found: Scan, block: Block) -> None:
+    """Reject the rows whose files are bad, and give the others their shapes."""
+    schema, recipe, shapes = Schema.of(found.keys.field), Recipe(), jpeg_batches.cleared(block.files["image"])
+    for at in np.flatnonzero(block.faults == 0).tolist():
+        least_white = 0.0
+        try:
+            shape = shapes[at].item()
+            if shape[0] == OTHER:
+                shape, least_white = inspect(block.files["image"][at])
+            schema.encode_files(block, at, recipe, shape[1:3], shape[1:3])
+            shapes[at] = shape
+        except Exception as error:
+            block.reject(at, fault_of(error))
+        if least_white or block.faults[at]:
+            place = f"{found.shard.name}, record {block.lines[at]}: {excerpt(block.paths[at])}"
+            if block.faults[at] == Fault.OUT_OF_MEMORY:
+                raise ImageTooLarge.at(place)
+            if not block.faults[at]:
+                found.deep.setdefault(least_white, place)
+    block.set_shapes(shapes)
+
+
+def _checksum(file: IO[bytes]) -> int:
+    crc = file.seek(0)
+    while piece := file.read(_PIECE):
+        crc = google_crc32c.extend(crc, piece)
+    file.seek(0)
+    return crc
+
+
+@contextmanager
+def _unpacked(store: Store, name: str) -> Iterator[tuple[IO[bytes], int | None]]:
+    """Yield a shard's plain bytes and, if it is gzipped, the CRC of the file itself."""
+    with ExitStack() as stack:
+        file = stack.enter_context(store.open(name))
+        head, crc = file.read(512), None
+        file.seek(0)
+        if foreign.format_of(head) is None and head.startswith(GZIP_START):
+            crc, packed = _checksum(file), gzip.GzipFile(fileobj=file)
+            file = stack.enter_context(tempfile.TemporaryFile(dir=store.scratch_folder()))
+            shutil.copyfileobj(packed, file)
+            file.seek(0)
+        yield file, crc
+
+
+def _batches(records: Iterator[ForeignRecord], lines: list[str]) -> Iterator[list[ForeignRecord]]:
+    """Yield records some at a time. `lines` gets each one's offsets at once, and so tells where any damage is."""
+    batch = []
+    for record in records:
+        lines.append(offsets_line(record))
+        batch.append(record)
+        if len(batch) == _BATCH:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _scan(store: Store, name: str, keys: SampleKeys, lines: list[str]) -> Scan | None:
+    with _unpacked(store, name) as (file, packed_crc):
+        if not (head := file.read(512)).strip(b"\0"):
+            return None
+        if (format := foreign.format_of(head)) is None:
+            raise foreign.Damage("it is no TFRecord or tar file, plain or gzipped")
+        found, crc = None, _checksum(file)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for records in _batches(foreign.records(format, file, data), lines):
+                if found is None:
+                    keys = keys.settled(records[0], store.locate(name))
+                    shard = Shard(
+                        name, 0, len(data), crc, 0, 0, "adopted" if packed_crc is None else "gzip", packed_crc
+                    )
+                    found = Scan(shard, format, keys, LabelStats(name, type(keys.field)))
+                block = _block(found, data, records, first=len(lines) - len(records))
+                _check(found, block)
+                keys.field.parse(block, found.stats)
+                block.numbers["crc32c"] = np.array([crc32c(data[record.start : record.stop]) for record in records])
+                block.files.clear()
+                found.blocks.append(block)
+        if found is None:
+            return None
+        if packed_crc is not None:
+            file.seek(0)
+            with store.create(found.shard.file) as copy:
+                shutil.copyfileobj(file, copy)
+    found.offsets = offsets_file(format, lines)
+    return found
+
+
+def scan(store: Store, name: str, keys: SampleKeys) -> Scan | None:
+    """Return None for a shard with no samples. A gzipped one gets an unpacked copy, as it has no random access."""
+    lines: list[str] = []
+    try:
+        return _scan(store, name, keys, lines)
+    except (foreign.Damage, EOFError, zlib.error, OSError) as error:
+        raise DatasetError(
+            f"{store.locate(name)}, record {len(lines)}: {error}. Mend it, or give --shards to leave it out."
+        ) from None

@@ -1,0 +1,124 @@
+"""Read the files of a block's rows, check them, and bring them into the form in which they are stored."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardkit.dataset.paths import file_names
+from shardkit.dataset.shards import RecordReader
+from shardkit.errors import FATAL, FatalRow, Fault
+from shardkit.images import jpeg_batches
+from shardkit.images.checking import fault_of
+from shardkit.images.common import OTHER, RAW, SHAPE_COLUMNS
+from shardkit.images.recipe import Recipe
+from shardkit.runtime.arrays import Array, interleaved
+from shardkit.schema.block import Block
+from shardkit.schema.field import Schema
+from shardkit.sources.sniffing import Description
+from shardkit.storage import Root
+
+_BLOCK_BYTES = 2_500_000  # enough crops to share NumPy's costs, and fewer than a disk reads ahead
+
+
+def stop_if_fatal(bad: Array) -> None:
+    """Raise for the first of some `REJECTED` rows that must not become a reject."""
+    if fatal := bad[np.isin(bad["fault"], FATAL)].tolist():
+        position, fault = min(fatal)
+        raise FatalRow(position, Fault(fault))
+
+
+def _one_by_one(block: Block, schema: Schema, recipe: Recipe) -> Iterator[Block]:
+    """Check and convert each row. That may make the images far larger, so they come in several blocks."""
+    while block:
+        images, shapes, held = block.files["image"], block.shapes, 0
+        for at, known in enumerate(shapes.tolist()):
+            try:
+                (images[at], shape), size = recipe.make(images[at], known)
+                schema.encode_files(block, at, recipe, size, shape[1:3])
+                shapes[at] = shape
+            except Exception as error:
+                block.reject(at, fault_of(error))
+            held += len(images[at])
+            if held > _BLOCK_BYTES:
+                break
+        block.set_shapes(shapes)
+        is_done = np.arange(len(block)) <= at
+        rest = block.where(~is_done)
+        yield block.where(is_done)
+        block = rest
+
+
+class FileFetcher(NamedTuple):
+    """Gets one manifest's files: from its root or, if it is a dataset, from its shards."""
+
+    schema: Schema
+    root: Root
+    drop_prefix: str | None
+    records: RecordReader | None
+    is_checked: bool  # that dataset's images have passed today's check
+    known_good: tuple[str, ...] = ()  # files by which an outage is told from a missing file
+
+    @classmethod
+    def of(cls, description: Description, schema: Schema) -> "FileFetcher":
+        dataset = description.manifest.dataset
+        records = dataset.shards.records() if dataset else None
+        return cls(schema, description.root, description.drop_prefix, records, bool(dataset and dataset.is_checked))
+
+    def checked(self, block: Block, recipe: Recipe) -> Iterator[Block]:
+        """Yield all rows, in any order, in blocks of bounded size. Good ones have their files as they are stored."""
+        yield block.where(block.faults > 0)
+        for fetched in self.read(block.good()):
+            yield fetched.where(fetched.faults > 0)
+            if not (good := fetched.good()):
+                continue
+            if not self.records:
+                good.set_shapes(jpeg_batches.cleared(good.files["image"]))
+            is_ready = recipe.keeps(*(good.numbers[name] for name in SHAPE_COLUMNS)) & (not self.schema.file_fields)
+            others = good.where(~is_ready)
+            yield good.where(is_ready)
+            yield from _one_by_one(others, self.schema, recipe)
+
+    def read(self, block: Block) -> Iterator[Block]:
+        """As `checked`, for good rows, with their files as they are. The read is the existence check."""
+        return self._from_shards(block, self.records) if self.records else self._from_root(block)
+
+    def _from_root(self, block: Block) -> Iterator[Block]:
+        # A row's files are asked for one after the other, so that they arrive at about the same time.
+        columns = [file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()]
+        names = interleaved(columns)
+        faults, arrived, held = np.zeros(len(names), np.uint8), dict[int, bytes](), 0
+        for first, files in self.root.read_neighbours(names, self.known_good):
+            if isinstance(files, Fault):
+                faults[first], files = files, [b""]
+            arrived.update(enumerate(files, first))
+            held += sum(map(len, files))
+            if held > _BLOCK_BYTES:
+                yield self._take_whole_rows(block, arrived, faults)
+                held = 0
+        yield self._take_whole_rows(block, arrived, faults)
+
+    def _take_whole_rows(self, block: Block, arrived: dict[int, bytes], faults: Array) -> Block:
+        """Return the rows whose files have all arrived, and take those out of `arrived`."""
+        width = len(self.schema.files)
+        rows = np.flatnonzero(np.bincount(np.fromiter(arrived, np.int64) // width) == width)
+        whole, firsts = block.take(rows), rows * width
+        for column, name in enumerate(self.schema.files):
+            whole.files[name] = list(map(arrived.pop, (firsts + column).tolist()))
+        whole.numbers["fault"] = faults[firsts]
+        for column, field in enumerate(self.schema.file_fields, 1):
+            whole.reject(faults[firsts + column] == Fault.OUT_OF_MEMORY, Fault.OUT_OF_MEMORY)
+            whole.reject(faults[firsts + column] > 0, field.missing)
+        return whole
+
+    def _from_shards(self, block: Block, shards: RecordReader) -> Iterator[Block]:
+        """An image that was checked when it was stored needs no check again: its CRC shows that it is the same."""
+        done = 0
+        for entries, records in shards.sweep(block.numbers["entry"]):
+            piece = block.take(np.arange(done, done + len(entries)))
+            piece.files = shards.files(entries, records)
+            piece.set_shapes(piece.numbers["entry"])
+            if not self.is_checked:  # raw pixels have nothing to check, and say nothing of their shape
+                piece.numbers["format"][entries["format"] != RAW] = OTHER
+            done += len(entries)
+            yield piece

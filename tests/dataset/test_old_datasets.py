@@ -1,0 +1,77 @@
+"""Datasets of each format version, as that version wrote them. They are never written again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardkit
+from helpers import contents, encoded, lay, pixels, write
+from odd_images import chunk
+from shardkit.errors import DatasetError
+
+TEXT = [("0.jpg", "gate"), ("1.jpg", "007"), ("2.png", " é字"), ("3.jpg", ""), ("4.jpg", "مرحبا"), ("5.png", 'z"')]
+
+
+@pytest.fixture(params=["v1/tfrecord", "v1/webdataset"])
+def folder(request):
+    return Path(__file__).parent / "released" / request.param
+
+
+@pytest.mark.parametrize(("name", "split"), [("text", "train"), ("text", "val"), ("class", "train"), ("mask", "train")])
+def test_every_picture_is_there(folder, name, split):
+    assert shardkit.verify(folder / name, quiet=True).ok
+    data = shardkit.open(folder / name, split)
+    for sample, batch in zip(data, data.batches(1, channels=3, shuffle=False), strict=True):
+        number = int(sample.path[0])
+        original = pixels(number, 8, 12 + 4 * number, 3 if number % 2 else 1).reshape(8, 12 + 4 * number, -1)
+        assert np.abs(batch["image"][0] - original.astype(int)).mean() < (16 if "jpg" in sample.path else 0.001)
+        assert name != "mask" or np.array_equal(batch["mask"][0], pixels(number, 8, 12 + 4 * number) // 100)
+
+
+def test_labels_and_ids_are_the_same(folder):
+    assert contents(folder / "text") == TEXT
+    assert shardkit.open(folder / "text").alphabet.encode("0gé字z") == [2, 6, 9, 10, 12]
+    assert shardkit.info(folder / "text").splits["train"].rejects == {"missing": 1}
+    assert contents(folder / "class") == [("0.jpg", 1), ("1.jpg", 0)]
+
+
+def test_they_can_be_copied_and_added_to(folder, corpus, tmp_path, out):
+    write(folder / "text", tmp_path / "copy")
+    assert contents(tmp_path / "copy") == TEXT
+    write(corpus.manifest, shutil.copytree(folder / "text", out), append=True)
+    assert contents(out) == TEXT + corpus.rows
+
+
+@pytest.fixture
+def let_through(tmp_path, monkeypatch):
+    """Writes files into a dataset unchecked, as the first release's check stored some."""
+
+    def let_through(files):
+        lay(tmp_path, files | {"m.txt": "\tx\n".join([*files, ""])})
+        with monkeypatch.context() as patch:
+            patch.setattr("shardkit.images.recipe.check", lambda data: (data, (int(data[0] != 0xFF), 32, 64, 1)))
+            patch.setattr("shardkit.writing.settings.CHECK_VERSION", None)
+            write(tmp_path / "m.txt", tmp_path / "old", shuffle=False, workers=1)
+        return tmp_path / "old"
+
+    return let_through
+
+
+def test_odd_files_from_an_earlier_check_load_and_a_copy_repairs_them(let_through, out, tf):
+    jpeg, png = encoded(pixels(0)), encoded(pixels(0), "PNG")
+    old = let_through({"a.jpg": jpeg[:2] + jpeg, "b.png": png[:33] + chunk(b"abcd", b"x") + png[33:]})
+    write(old, out)
+    expected = [shardkit.preprocess(jpeg), shardkit.preprocess(png)]
+    np.testing.assert_array_equal(next(iter(shardkit.open(old).batches(2, shuffle=False)))["image"], expected)
+    assert [sample.image for sample in shardkit.open(out)] == [jpeg, png]
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}, {"workers": 0, "transform": lambda one, rng: one}])
+def test_a_sample_that_cannot_be_decoded_is_named(let_through, options):
+    png = encoded(pixels(0), "PNG")
+    old = let_through({"a.png": png, "b.png": png, "cut.png": png[:200], "d.png": png})
+    message = r"train-00000\.tfrecord, record 2: cannot decode 'cut\.png' \(index 2\): the image is cut short"
+    with pytest.raises(DatasetError, match=message):
+        list(shardkit.open(old).batches(4, **options))

@@ -1,0 +1,55 @@
+"""The manual's lines for other tools give every sample and label. SHARDKIT_READERS is a Python with the heavy ones."""
+
+import io
+import os
+import pickle
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import shardkit
+from bench.harness import SCRIPTS
+from helpers import write
+
+EXAMPLES = dict(re.findall(r"### (.*)\n\n```python\n((?s:.*?))```", (SCRIPTS.parent / "docs/readers.md").read_text()))
+DUMP = "import numpy, pickle, sys\npickle.dump([(numpy.array(a), b) for a, b in samples], open(sys.argv[1], 'wb'))"
+
+
+@pytest.fixture(scope="module")
+def folder(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readers")
+    manifest = corpus.listing(
+        folder / "m.txt", [(path, f"{row} {label}") for row, (path, label) in enumerate(corpus.rows)]
+    )
+    for name, format in ("out", "tfrecord"), ("tars", "webdataset"):
+        write(manifest, folder / name, root=corpus.root, format=format, shard_size=70)
+        write(
+            corpus.listing(folder / "val.txt", [("d0/0.jpg", "val"), ("gone.jpg", "x")]),
+            folder / name,
+            root=corpus.root,
+            format=format,
+            split="val",
+        )
+        shardkit.index(folder / name)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", EXAMPLES)
+def test_every_sample_and_label_is_right(corpus, folder, tmp_path, reader):
+    python = os.environ.get("SHARDKIT_READERS") if reader.startswith(("DALI", "Hugging")) else sys.executable
+    if not python:
+        pytest.skip("scripts/test_readers.sh runs this")
+    (tmp_path / "example.py").write_text(EXAMPLES[reader] + DUMP)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    subprocess.run([python, tmp_path / "example.py", tmp_path / "samples"], cwd=folder, env=offline, check=True)
+    samples = sorted(pickle.loads((tmp_path / "samples").read_bytes()), key=lambda sample: int(sample[1].split()[0]))
+    assert [text for _, text in samples] == [f"{row} {label}" for row, (_, label) in enumerate(corpus.rows)]
+    for row, (image, _) in enumerate(samples):
+        expected = np.asarray(Image.open(io.BytesIO(corpus.image(row))).convert("RGB"), int)
+        # Decoders differ in their DCT, and in how they spread chroma.
+        assert np.abs(image - expected).mean() < (6 if row % 5 == 1 else 1), row

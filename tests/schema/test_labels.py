@@ -1,0 +1,94 @@
+"""Text and classes as ids: alphabets, unknown characters and limits on length."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardkit
+from helpers import GOOD_IMAGES, LOWER, WORDS
+from shardkit import Alphabet
+from shardkit.errors import LabelError
+
+
+def epoch(data, **options):
+    loader = data.batches(100, shuffle=False, **options)
+    [batch] = loader
+    assert [data.alphabet.decode(ids) for ids in batch["label"]] == batch["text"].tolist()
+    assert batch["label_length"].tolist() == [len(text) for text in batch["text"]]
+    return loader, dict(zip(batch["index"].tolist(), batch["text"], strict=True)), batch
+
+
+@given(st.text(st.characters(codec="utf-8"), min_size=1), st.sampled_from(["first", "last"]))
+def test_an_alphabet_round_trips(tmp_path_factory, text, blank):
+    alphabet = Alphabet(text, blank)
+    ids = alphabet.encode(text)
+    assert alphabet.decode(ids) == text
+    assert alphabet.decode_ctc([frame for id in ids for frame in (id, id, alphabet.blank_id)]) == text
+    alphabet.save(file := tmp_path_factory.getbasetemp() / "alphabet.json")
+    assert Alphabet.load(file) == alphabet
+
+
+def test_ids_and_blanks():
+    assert (Alphabet("ab").encode("ba"), Alphabet("ab").blank_id, len(Alphabet("ab"))) == ([2, 1], 0, 3)
+    assert (LOWER.encode("0z"), LOWER.blank_id, len(LOWER)) == ([0, 35], 36, 37)
+    assert LOWER.decode_ctc(np.eye(37)[[10, 10, 36, 10, 11]]) == "aab"
+    with pytest.raises(LabelError, match="'G' in 'Gate'"):
+        LOWER.encode("Gate")
+    with pytest.raises(LabelError, match="37"):
+        LOWER.decode([37])
+
+
+def test_unknown_characters_are_refused_stripped_or_skipped(dataset):
+    out = dataset(WORDS)
+    with pytest.raises(LabelError, match=r"'G' in 'Gate'.*d0/0\.jpg"):
+        shardkit.open(out, alphabet=LOWER).batches(2)
+    loader, texts, batch = epoch(shardkit.open(out, alphabet=LOWER, fold_case=True, unknown="strip"))
+    assert list(texts.values()) == ["gate", "no7", "aa", "", "", "bookkeeper"]
+    assert (loader.stripped, loader.left_out) == ({".": 1, "!": 1, "ß": 1, "字": 1}, {})
+    assert batch["label"][2].tolist() == [10, 10] + [36] * 8
+    loader, texts, _ = epoch(shardkit.open(out, alphabet=LOWER, fold_case=True, unknown="skip"))
+    assert (texts, loader.left_out) == ({0: "gate", 2: "aa", 4: "", 5: "bookkeeper"}, {"unknown": 2})
+
+
+def test_case_folds_towards_the_alphabet(dataset):
+    out = dataset(["Gate", "gAS"])
+    assert shardkit.open(out, fold_case=True).alphabet.characters == "agset"
+    assert epoch(shardkit.open(out, fold_case=True))[1] == {0: "gate", 1: "gas"}
+    assert epoch(shardkit.open(out, alphabet="AEGST", fold_case=True))[1] == {0: "GATE", 1: "GAS"}
+
+
+def test_labels_too_long_for_ctc_are_left_out(dataset):
+    import torch
+
+    data = shardkit.open(dataset(WORDS))
+    _, _, batch = epoch(data)
+    for steps in range(1, 15):
+        scores, counts = torch.zeros(steps, len(WORDS), len(data.alphabet)), torch.tensor(batch["label_length"])
+        losses = torch.nn.functional.ctc_loss(
+            scores, torch.tensor(batch["label"]), [steps] * 6, counts.tolist(), reduction="none"
+        )
+        assert list(epoch(data, time_steps=steps)[1]) == np.flatnonzero(losses.isfinite()).tolist()
+    loader, texts, _ = epoch(data, size=(32, 12), time_steps=lambda width: width // 4)
+    assert (list(texts), loader.left_out) == ([2, 3, 4], {"too_long": 3})
+    assert epoch(data, max_label_length=7)[2]["label"].shape == (5, 7)
+
+
+def test_classes(dataset):
+    names = shardkit.open(dataset(["dog", "cat", "dog"], "names", labels="class"))
+    [batch] = names.batches(3, shuffle=False)
+    assert (names.classes, batch["label"].tolist(), batch["text"].tolist()) == (
+        ["cat", "dog"],
+        [1, 0, 1],
+        ["dog", "cat", "dog"],
+    )
+    both = shardkit.mix([names, shardkit.open(dataset(["ant", "dog"], "more", labels="class"))])
+    [batch] = both.batches(5)
+    assert [both.classes[label] for label in batch["label"]] == batch["text"].tolist()
+    [batch] = shardkit.open(dataset([77, 3], "ids", labels="class")).batches(2, shuffle=False)
+    assert batch["label"].tolist() == [77, 3]
+
+
+def test_a_repeated_character_takes_a_time_step_more(write_images, out):
+    write_images(GOOD_IMAGES, "good/0.jpg\tabcd\ngood/1.jpg\tabbd\n")
+    assert [list(texts) for texts in shardkit.open(out).batches(2, time_steps=4, fields="text")] == [["abcd"]]
