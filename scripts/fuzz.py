@@ -21,8 +21,7 @@ import numpy as np
 from PIL import Image
 
 import shardkit
-from shardkit.images.mask_rule import MaskRule
-from shardkit.images.recipe import Recipe
+from shardkit.images.recipe import MaskRule, Recipe
 from shardkit.schema.mask import MaskField
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
@@ -30,8 +29,7 @@ from shardkit.sources.options import DIALECTS, LABELS, Parsing
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.storage import connect
-from shardkit.tools.indexing.keys import SampleKeys
-from shardkit.tools.indexing.scan import scan
+from shardkit.tools.scan import SampleKeys, scan
 
 LISTS = [
     'a.jpg\tx y\n["b.jpg", "c.jpg"]\t"0,00"\n',

@@ -6,53 +6,27 @@ Names load on first use, so importing shardkit loads neither NumPy nor any frame
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardkit.errors import ShardkitError
-
 if TYPE_CHECKING:
-    from shardkit.adapters.keras_checkpoint import KerasCheckpoint as KerasCheckpoint
-    from shardkit.adapters.keras_watch import KerasWatch as KerasWatch
-    from shardkit.loading.geometry import preprocess
-    from shardkit.loading.loader import Loader
-    from shardkit.loading.watch import watch
-    from shardkit.reading import Dataset, Mix, Sample, mix, open
-    from shardkit.schema.alphabet import Alphabet
-    from shardkit.tools.check import CheckReport, check, stat
-    from shardkit.tools.doctor import doctor
-    from shardkit.tools.indexing.api import index
-    from shardkit.tools.info import info
-    from shardkit.tools.preview import preview
-    from shardkit.tools.verify import verify
-    from shardkit.writing.api import write
-    from shardkit.writing.report import Report
+    from shardkit.adapters.keras import KerasCheckpoint as KerasCheckpoint, KerasWatch as KerasWatch
+    from shardkit.errors import ShardkitError as ShardkitError
+    from shardkit.loading.geometry import preprocess as preprocess
+    from shardkit.loading.loader import Loader as Loader
+    from shardkit.loading.watch import watch as watch
+    from shardkit.reading import Dataset as Dataset, Mix as Mix, Sample as Sample, mix as mix, open as open
+    from shardkit.schema.alphabet import Alphabet as Alphabet
+    from shardkit.tools.check import CheckReport as CheckReport, check as check, stat as stat
+    from shardkit.tools.doctor import doctor as doctor
+    from shardkit.tools.index import index as index
+    from shardkit.tools.info import info as info
+    from shardkit.tools.preview import preview as preview
+    from shardkit.tools.verify import verify as verify
+    from shardkit.writing.api import write as write
+    from shardkit.writing.execute import Report as Report
 
 __version__ = "0.1.0"
-# The Keras callbacks are left out, or `import *` would load Keras.
-__all__ = [
-    "Alphabet",
-    "CheckReport",
-    "Dataset",
-    "Loader",
-    "Mix",
-    "Report",
-    "Sample",
-    "ShardkitError",
-    "check",
-    "doctor",
-    "index",
-    "info",
-    "mix",
-    "open",
-    "preprocess",
-    "preview",
-    "stat",
-    "verify",
-    "watch",
-    "write",
-]
-
 _HOMES = {
-    "adapters.keras_checkpoint": ["KerasCheckpoint"],
-    "adapters.keras_watch": ["KerasWatch"],
+    "adapters.keras": ["KerasCheckpoint", "KerasWatch"],
+    "errors": ["ShardkitError"],
     "loading.geometry": ["preprocess"],
     "loading.loader": ["Loader"],
     "loading.watch": ["watch"],
@@ -60,13 +34,15 @@ _HOMES = {
     "schema.alphabet": ["Alphabet"],
     "tools.check": ["CheckReport", "check", "stat"],
     "tools.doctor": ["doctor"],
-    "tools.indexing.api": ["index"],
+    "tools.index": ["index"],
     "tools.info": ["info"],
     "tools.preview": ["preview"],
     "tools.verify": ["verify"],
     "writing.api": ["write"],
-    "writing.report": ["Report"],
+    "writing.execute": ["Report"],
 }
+# The Keras callbacks are left out, or `import *` would load Keras.
+__all__ = sorted(name for home, names in _HOMES.items() if home != "adapters.keras" for name in names)
 
 
 def __getattr__(name: str) -> object:

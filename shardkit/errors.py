@@ -127,10 +127,8 @@ class Fault(IntEnum):
     FILE_TOO_LARGE = 5, "the file is over the limit of 256 MB; scale it down"
     TOO_MANY_PIXELS = (
         6,
-        (
-            "over the limit of 178 megapixels or 1,000,000 a side; scale it down, or give --resize if it is grey and "
-            "has at most 200 megapixels"
-        ),
+        "over the limit of 178 megapixels or 1,000,000 a side; scale it down, or give --resize if it is grey and "
+        "has at most 200 megapixels",
     )
     NOT_AN_IMAGE = 7, "not an image in a known format"
     TRUNCATED = 8, "the image is cut short"
@@ -148,10 +146,8 @@ class Fault(IntEnum):
     MASK_SIZE = 19, "the mask's size is not that of the upright image"
     MASK_NOT_INDEXED = (
         20,
-        (
-            "the mask is lossy, in colour, or a 1-bit TIFF whose 0 is white, so give --mask-threshold or --mask-map to "
-            "make classes"
-        ),
+        "the mask is lossy, in colour, or a 1-bit TIFF whose 0 is white, so give --mask-threshold or --mask-map to "
+        "make classes",
     )
     MASK_VALUE = 21, "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255"
     OUT_OF_MEMORY = 22, "the image is too large for the memory at hand"

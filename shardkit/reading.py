@@ -12,14 +12,13 @@ from shardkit.dataset.index import Index, choose_split, load_index
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import UsageError
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.loading.mixture import Mixture, OpenSplit
-from shardkit.loading.options import LoaderKeywords, LoaderOptions
+from shardkit.loading.options import LoaderKeywords, LoaderOptions, Mixture, OpenSplit
 from shardkit.runtime.arrays import Array
-from shardkit.runtime.validation import Location, one_of
+from shardkit.runtime.validation import one_of
 from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import Sidecar
-from shardkit.storage import StorageOptions, Store, connect
+from shardkit.storage import Location, StorageOptions, Store, connect
 
 if TYPE_CHECKING:
     from shardkit.loading.loader import Loader
@@ -114,22 +113,12 @@ class Dataset(Loadable):
     def _samples(self, sidecar: Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
         label, files = self.shards.schema.label, self.shards.files(entries, records)
         images, paths, cells = files.pop("image"), sidecar.cells("path"), sidecar.cells(label.name)
-        facts = entries[["record", "height", "width", "channels", "format"]].tolist()
-        for at, (record, height, width, channels, image_format) in enumerate(facts):
-            cell, row = cells[record], int(sidecar["row"][record])
-            others = {name: own[at] for name, own in files.items()}
-            yield Sample(
-                images[at],
-                label.value(cell),
-                cell,
-                paths[record],
-                row,
-                height,
-                width,
-                channels,
-                FORMAT_NAMES[image_format],
-                **others,
-            )
+        shapes = entries[["height", "width", "channels"]].tolist()
+        for at, (record, image_format) in enumerate(entries[["record", "format"]].tolist()):
+            text, path, row = cells[record], paths[record], int(sidecar["row"][record])
+            (height, width, channels), name = shapes[at], FORMAT_NAMES[image_format]
+            others = {file: own[at] for file, own in files.items()}
+            yield Sample(images[at], label.value(text), text, path, row, height, width, channels, name, **others)
 
     def __getitem__(self, index: int) -> Sample:
         position = operator.index(index)

@@ -12,7 +12,7 @@ import psutil
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import documents  # noqa: F401
+from shardkit.sources.readers import records  # noqa: F401
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from shardkit.errors import MissingExtra
 from shardkit.loading.loader import Loader
-from shardkit.loading.mixture import Mixture
-from shardkit.loading.options import LoaderOptions, arrange
+from shardkit.loading.options import LoaderOptions, Mixture, arrange
 
 tf = MissingExtra.load("tensorflow", "tf_dataset", "tensorflow")
 

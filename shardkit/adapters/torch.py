@@ -4,8 +4,7 @@ from typing import Any
 
 from shardkit.errors import MissingExtra
 from shardkit.loading.loader import Loader
-from shardkit.loading.mixture import Mixture
-from shardkit.loading.options import LoaderOptions
+from shardkit.loading.options import LoaderOptions, Mixture
 from shardkit.runtime.arrays import Array
 
 torch = MissingExtra.load("torch", "torch_loader", "torch")

@@ -13,7 +13,7 @@ from typing import Any
 import shardkit
 from shardkit.cli.arguments import parse, storage_options
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.runtime.display import json_line, safe_lines
+from shardkit.runtime.display import json_line, logger, safe_lines
 
 
 class _Formatter(logging.Formatter):
@@ -23,7 +23,7 @@ class _Formatter(logging.Formatter):
 
 def _run(command: str, arguments: dict[str, Any]) -> int:
     if command == "ls":
-        from shardkit.tools.ls import listing
+        from shardkit.tools.info import listing
 
         sys.stdout.writelines(listing(**arguments))
         return 0
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    handler, logger = logging.StreamHandler(), logging.getLogger("shardkit")
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
     logger.setLevel(logging.WARNING if arguments.get("quiet") else logging.INFO)

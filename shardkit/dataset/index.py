@@ -1,4 +1,4 @@
-"""`shardkit.json`: what a dataset holds, and which runs built it."""
+"""`shardkit.json`, the index: what a dataset holds, which runs built it, and which rows they rejected."""
 
 import json
 import re
@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 from shardkit.dataset.paths import Origin
 from shardkit.errors import DatasetError
 from shardkit.formats import FORMATS
+from shardkit.runtime.display import excerpt, json_line
 from shardkit.schema.field import Schema
 from shardkit.storage import PRIVATE, Store
 
@@ -153,10 +154,9 @@ class Index:
         return [shard.file for shard in self.shards(split)] + [shard.sidecar for shard in self.shards(split)] + rejects
 
     def save(self, store: Store) -> None:
-        contents = {"splits": self.splits, "runs": self.runs, "swap": self.swap}
-        text = json.dumps(
-            {"version": VERSION, **self.schema.to_index(), **contents}, default=asdict, ensure_ascii=False, indent=1
-        )
+        keys = {"version": VERSION, **self.schema.to_index()}
+        keys |= {"splits": self.splits, "runs": self.runs, "swap": self.swap}
+        text = json.dumps(keys, default=asdict, ensure_ascii=False, indent=1)
         store.put(INDEX_FILE, (text + "\n").encode(errors="backslashreplace"))
 
     @classmethod
@@ -208,3 +208,24 @@ def choose_split(store: Store, index: Index, split: str | None) -> str:
 def chosen_splits(store: Store, index: Index, split: str | None) -> list[str]:
     """Return the split that is named, or all of them."""
     return [choose_split(store, index, split)] if split else list(index.splits)
+
+
+@dataclass(frozen=True)
+class Reject:
+    manifest: str
+    line: int
+    row: int
+    path: str
+    reason: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.manifest}, line {self.line}: {excerpt(self.path, 200)}: {self.detail}"
+
+
+def rejects_name(split: str, earlier_runs: int) -> str:
+    return f"rejects-{split}.{earlier_runs + 1}.jsonl" if earlier_runs else f"rejects-{split}.jsonl"
+
+
+def write_rejects(file: IO[bytes], rejects: Iterable[Reject]) -> None:
+    file.writelines(json_line(vars(reject)).encode() + b"\n" for reject in rejects)

@@ -49,13 +49,10 @@ class RecordReader:
         return DatasetError.at(self.store.locate(self.names[shard]), int(record), problem)
 
     def read(self, entries: Array) -> list[bytes]:
-        starts = entries["offset"]
+        shards, starts, sizes = entries["shard"].tolist(), entries["offset"], entries["length"]
         if self._maps:
-            return self.checked(
-                entries, spans_of(pick(self._maps, entries["shard"].tolist()), starts, starts + entries["length"])
-            )
-        names = pick(self.names, entries["shard"].tolist())
-        return self.checked(entries, self.store.spans(names, starts.tolist(), entries["length"].tolist()))
+            return self.checked(entries, spans_of(pick(self._maps, shards), starts, starts + sizes))
+        return self.checked(entries, self.store.spans(pick(self.names, shards), starts.tolist(), sizes.tolist()))
 
     def ranges(self, wanted: Sequence[ShardRange]) -> list[bytes | Fault]:
         return self.store.ranges([(self.names[number], start, stop) for number, start, stop in wanted])
@@ -160,8 +157,6 @@ class ShardReader(RecordReader):
                 raise self.error(number, 0, size.detail)
             if size != shard.size:
                 [sidecar] = self.sidecars([number])
-                record = min(
-                    int(np.searchsorted(sidecar["offset"] + sidecar["length"], size, "right")), shard.count - 1
-                )
+                record = int(np.searchsorted((sidecar["offset"] + sidecar["length"])[:-1], size, "right"))
                 problem = "is cut short" if size < shard.size else "is too long"
                 raise self.error(number, record, f"the shard {problem}: {size:,} bytes, not {shard.size:,}")

@@ -9,8 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from google_crc32c import extend as extend_crc
-from google_crc32c import value as crc32c
+from google_crc32c import extend as extend_crc, value as crc32c
 
 from shardkit.formats.framing import Memo, joined, row_bytes, shape_of
 from shardkit.images.common import FORMAT_NAMES

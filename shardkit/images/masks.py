@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 from shardkit.errors import BadImage, Fault
-from shardkit.images import convert, deep_files, depth, pixels, png
+from shardkit.images import convert, depth, pixels, png
 from shardkit.images.checking import check
 from shardkit.images.common import PNG, check_memory, distinct_values
-from shardkit.images.mask_rule import MaskRule
+from shardkit.images.recipe import MaskRule
 from shardkit.runtime.arrays import Array
 
 _NEAR = 64  # how far lossy coding may have moved a level that a map with `*` names
@@ -70,7 +70,7 @@ def _of_deep(values: Array, alpha: Array | None, largest: int = depth.FULL_RANGE
 
 
 def _decoded(data: bytes) -> _Shades:
-    if deep := deep_files.read(data):
+    if deep := convert.read_deep(data):
         return _of_deep(deep.values, deep.alpha)
     from shardkit.images import pillow
 
@@ -159,11 +159,8 @@ def read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     if plain and (classes[used] == used).all():
         return shades.places, used, plain
     table = classes.astype(np.uint8)
-    return (
-        cv2.LUT(shades.places, table) if shades.places.dtype == np.uint8 else table[shades.places],
-        classes[used],
-        None,
-    )
+    mask = cv2.LUT(shades.places, table) if shades.places.dtype == np.uint8 else table[shades.places]
+    return mask, classes[used], None
 
 
 def decode(data: bytes) -> Array:

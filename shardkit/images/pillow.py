@@ -11,7 +11,7 @@ from typing import Any
 from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from shardkit.errors import BadImage, Fault
-from shardkit.images import deep_files, png
+from shardkit.images import png
 from shardkit.images.common import MAX_PIXELS, check_memory, check_pixels, is_out_of_memory
 
 # Named, because Pillow would hand some other formats to outside programs.
@@ -53,7 +53,7 @@ def has_inverted(image: Image.Image) -> bool:
     """Say whether Pillow has inverted a grey image's samples, because its file takes 0 for white."""
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return False
-    return bool(image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0) == deep_files.ZERO_IS_WHITE)
+    return bool(image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0) == 0)
 
 
 def _webp_pixels(data: bytes) -> int:

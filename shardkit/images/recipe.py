@@ -1,30 +1,59 @@
-"""Turn an image file into the bytes that are stored."""
+"""How images and masks are stored: the options for it, and from a file to its stored bytes."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import BadImage, Fault
-from shardkit.images import jpeg, jpeg_batches
+from shardkit.errors import BadImage, Fault, UsageError
+from shardkit.images import common, jpeg
 from shardkit.images.checking import check, fault_of
-from shardkit.images.common import (
-    FORMAT_NAMES,
-    JPEG,
-    MAX_STORED_PIXELS,
-    OTHER,
-    PNG,
-    RAW,
-    Shape,
-    Size,
-    Stored,
-    check_memory,
-    check_pixels,
-)
+from shardkit.images.common import FORMAT_NAMES, JPEG, MAX_STORED_PIXELS, OTHER, PNG, RAW, Shape, Size, Stored
 from shardkit.images.depth import WhiteLevel
-from shardkit.images.mask_rule import MaskRule
 from shardkit.runtime.arrays import Array
+from shardkit.runtime.validation import whole_number
+
+_PAIR = re.compile(
+    r"[\s,;]*(?:#([0-9a-fA-F]{6})|\(?([0-9]{1,3}), ?([0-9]{1,3}), ?([0-9]{1,3})\)?|([0-9]{1,9})|\*)"
+    r" ?[=:] ?([0-9]{1,9})[\s,;]*"
+)
+Shade = int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """`--mask-threshold` and `--mask-map`: how a mask's pixels become class indices."""
+
+    threshold: int | None = None
+    pairs: tuple[tuple[Shade, int], ...] = ()  # a value or an RGB colour, and its class
+    rest: int | None = None  # the class of anything else
+
+    @property
+    def names_colours(self) -> bool:
+        return any(isinstance(key, tuple) for key, _ in self.pairs)
+
+    @classmethod
+    def parse(cls, threshold: int | None, mapping: str | Mapping[Any, int] | None) -> "MaskRule":
+        if mapping is None:
+            return cls(None if threshold is None else whole_number("--mask-threshold", threshold, 1))
+        if threshold is not None:
+            raise UsageError("give --mask-threshold or --mask-map, not both")
+        text = ",".join(f"{key}={value}" for key, value in mapping.items()) if isinstance(mapping, Mapping) else mapping
+        found: dict[Shade | None, int] = {}
+        for pair in _PAIR.finditer(text := str(text)):
+            colour = tuple(bytes.fromhex(pair[1]) if pair[1] else map(int, filter(None, pair.group(2, 3, 4))))
+            key, value = colour or (int(pair[5]) if pair[5] else None), int(pair[6])
+            if found.setdefault(key, value) != value or max((value, *colour)) > 255:
+                raise UsageError(
+                    f"--mask-map gives each value or colour one class from 0 to 255; got {pair[0].strip(' ,;')!r}"
+                )
+        if not found or _PAIR.sub("", text):
+            raise UsageError(
+                f"--mask-map takes pairs, as in 0=0,255=1 or '#000000=0,#800000=1,*=255'; got {text[:100]!r}"
+            )
+        return cls(None, tuple((key, value) for key, value in found.items() if key is not None), found.get(None))
 
 
 @dataclass(frozen=True)
@@ -51,7 +80,7 @@ class Recipe:
 
     def apply(self, files: list[bytes]) -> Iterator[Stored | Fault]:
         """Yield each file as it is stored, or why it cannot be."""
-        for data, shape in zip(files, jpeg_batches.cleared(files).tolist(), strict=True):
+        for data, shape in zip(files, jpeg.cleared(files).tolist(), strict=True):
             try:
                 yield self.make(data, shape)[0]
             except Exception as error:
@@ -69,7 +98,7 @@ class Recipe:
 
         if shape:
             image_format, height, width, channels = shape
-            check_memory(height * width * channels)
+            common.check_memory(height * width * channels)
             image = pixels.decode(data, image_format, height, width, self.channels or channels)
         else:
             image = convert.visible_pixels(convert.read(data), self.white, self.channels)
@@ -85,7 +114,7 @@ class Recipe:
         height, width, channels = image.shape
         if self.size:
             height, width = self.size[0], self.size[1] or int(pixels.scaled_width(height, width, self.size[0]))
-            check_pixels(height, width, channels)
+            common.check_pixels(height, width, channels)
         if height * width > MAX_STORED_PIXELS:
             raise BadImage(Fault.TOO_MANY_PIXELS)
         if (height, width) == image.shape[:2]:

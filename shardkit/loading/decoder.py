@@ -1,8 +1,7 @@
 """Build batches from a request: read the records, decode, transform and resize the images, and collate the fields."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, pairwise, repeat
 from operator import itemgetter
@@ -11,19 +10,57 @@ from typing import Any
 import numpy as np
 import psutil
 
-from shardkit.dataset.shards import RecordReader
-from shardkit.errors import Fault, UsageError
+from shardkit.errors import Fault, ShardkitError, UsageError
 from shardkit.images import pixels
 from shardkit.images.common import is_out_of_memory
-from shardkit.loading.geometry import Allocate, Canvas, Geometry
-from shardkit.loading.options import LoaderOptions, Transform, names_in
+from shardkit.loading.geometry import Allocate, Canvas, as_image
+from shardkit.loading.options import LoaderOptions, names_in
 from shardkit.loading.stopwatch import DECODE, IDLE, READ, TRANSFORM, Stopwatch
-from shardkit.loading.transforms import SampleFailure, TransformInput, checked_result
 from shardkit.loading.view import BatchRequest, View
 from shardkit.runtime.arrays import Array, T, by_group, pick, scramble
-from shardkit.schema.field import Batch, Schema, Spec
+from shardkit.schema.field import Batch, FileField, Spec
 
 _MAX_MAPS = 128  # each holds a file descriptor
+
+
+class SampleFailure(ShardkitError):
+    """The transform failed on the sample at a position in a request. The loader adds the path."""
+
+    def __init__(self, position: int, trace: str, cause: BaseException | None) -> None:
+        super().__init__(position, trace, cause)
+        self.position, self.trace, self.cause = position, trace, cause
+
+
+class TransformInput(dict[str, Any]):
+    """A sample as a transform sees it: `sample["image"]` or `sample.image`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def checked_result(result: Any, channels: int, dtype: Any, fields: list[FileField]) -> dict[str, Any]:
+    """`dtype` is that of the batch's earlier images, if it has any."""
+    wanted = ["image", *(field.file for field in fields)]
+    if not isinstance(result, Mapping) or not all(name in result for name in wanted):
+        raise UsageError(
+            f"a transform returns the sample, with its {' and '.join(wanted)}; got {type(result).__name__}"
+        )
+    image = as_image(np.asarray(result["image"]))
+    dtype = dtype or image.dtype
+    if (image.shape[2], image.dtype) != (channels, dtype):
+        raise UsageError(f"expected {channels} channels of {dtype}; got {image.shape[2]} of {image.dtype}")
+    if "label" in result:
+        raise UsageError("the label is made from the text; change that instead")
+    made = dict(result, image=image)
+    for field in fields:
+        made[field.file] = field.checked(result[field.file], image)
+    return made
 
 
 class DecodeFailure(SampleFailure):
@@ -59,44 +96,22 @@ def _specs(view: View, options: LoaderOptions) -> dict[str, Spec]:
     return {name: offered[name] for name in asked}
 
 
-@dataclass(frozen=True)
 class Decoder:
-    """It holds nothing of the view's size, since each worker gets a copy. The lists have an item for each split."""
+    """Each worker gets a copy, so it keeps nothing of the view's size."""
 
-    readers: list[RecordReader]
-    schemas: list[Schema]
-    white_levels: list[float | None]
-    specs: dict[str, Spec]
-    geometry: Geometry
-    channels_first: bool
-    max_label_length: int | None
-    transform: Transform | None
-    seed: int
-    fits_in_memory: bool
-
-    @classmethod
-    def of(cls, view: View, options: LoaderOptions, channels_first: bool) -> "Decoder":
+    def __init__(self, view: View, options: LoaderOptions, channels_first: bool) -> None:
+        self.specs, self.geometry, self.channels_first = _specs(view, options), view.geometry, channels_first
+        self.transform, self.seed, self.max_label_length = options.transform, options.seed, options.max_label_length
+        self.schema = view.mixture.schema
+        self.readers = [split.shards.records() for split in view.splits]
+        self.schemas = [split.schema for split in view.splits]
+        self.white_levels = [split.white_level for split in view.splits]
+        self.reads_records = bool(self.transform or self.specs.keys() & self.schema.files)
+        if self.reads_records and not options.transform and not options.size:
+            view.geometry.height(np.array(view.extent("height")))  # which refuses unequal ones now, not in a worker
         # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
         is_small = sum(shard.size for shard in view.shards) < psutil.virtual_memory().total / 8
-        decoder = cls(
-            readers=[split.shards.records() for split in view.splits],
-            schemas=[split.schema for split in view.splits],
-            white_levels=[split.white_level for split in view.splits],
-            specs=_specs(view, options),
-            geometry=view.geometry,
-            channels_first=channels_first,
-            max_label_length=options.max_label_length,
-            transform=options.transform,
-            seed=options.seed,
-            fits_in_memory=is_small and len(view.shards) <= _MAX_MAPS,
-        )
-        if decoder.reads_records and not options.transform and not options.size:
-            view.geometry.height(np.array(view.extent("height")))  # which refuses unequal ones now, not in a worker
-        return decoder
-
-    @property
-    def reads_records(self) -> bool:
-        return bool(self.transform or self.specs.keys() & self.schemas[0].files)
+        self.fits_in_memory = is_small and len(view.shards) <= _MAX_MAPS
 
     def prepare_worker(self) -> None:
         if self.fits_in_memory:
@@ -115,7 +130,7 @@ class Decoder:
         else:
             batch["width"] = self.geometry.widths(request.entries["height"], request.entries["width"])
         batch["width"] = batch["width"].astype(np.int32)
-        for number, field in enumerate(self.schemas[0].fields):
+        for number, field in enumerate(self.schema.fields):
             normalised = self._by_split(request, partial(self._normalise, number, cells[field.name]))
             batch |= field.collate(normalised, self.max_label_length)
         stopwatch.enter(IDLE)
@@ -126,7 +141,7 @@ class Decoder:
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             batch = {name: values[start:stop] for name, values in whole.items()}
             if len(sizes) > 1 and not self.max_label_length:
-                for field in self.schemas[0].fields:
+                for field in self.schema.fields:
                     field.trim(batch)
             yield batch
 
@@ -142,19 +157,20 @@ class Decoder:
     def _pixels(self, request: BatchRequest, labels: list[str], allocate: Allocate, stopwatch: Stopwatch) -> Batch:
         """Return the images, the fields that follow their geometry, and their widths before padding."""
         stopwatch.enter(READ)
-        entries, fields = request.entries, self.schemas[0].file_fields
+        entries, fields = request.entries, self.schema.file_fields
         records = request.records or self._by_split(
             request, lambda split, at: self.readers[split].read(entries.take(at))
         )
         stopwatch.enter(DECODE)
         files = self.readers[0].files(entries, records)
         shapes = (entries[name].tolist() for name in ("format", "height", "width"))
-        white_levels = map(self.white_levels.__getitem__, request.sources.tolist())
+        channels, white_levels = (
+            repeat(self.geometry.channels),
+            map(self.white_levels.__getitem__, request.sources.tolist()),
+        )
         # Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache.
-        decoded = {
-            "image": _decoded(map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels))
-        }
-        decoded |= {field.file: _decoded(map(field.decode, files[field.file])) for field in fields}
+        decoded = {field.file: _decoded(map(field.decode, files[field.file])) for field in fields}
+        decoded["image"] = _decoded(map(pixels.decode, files["image"], *shapes, channels, white_levels))
         if self.transform:
             made = list(self._transformed(request, decoded, labels, stopwatch))
             decoded = {name: map(itemgetter(name), made) for name in decoded}
@@ -175,17 +191,16 @@ class Decoder:
     ) -> Iterator[dict[str, Any]]:
         """Yield what the transform makes of each sample, and put its texts in `labels`."""
         assert self.transform
-        bits, fields = np.random.Philox(key=0), self.schemas[0].file_fields
+        bits, fields = np.random.Philox(key=0), self.schema.file_fields
         rng, state, dtype = np.random.Generator(bits), bits.state, None
         keys = scramble(request.draws, "transform", self.seed, request.epoch).tolist()
         for at, image in enumerate(decoded["image"]):
             # Setting a key costs a tenth of making a generator.
             state["state"]["key"][0] = keys[at]
-            bits.state, source = state, int(request.sources[at])
+            bits.state = state
+            index, source = int(request.indices[at]), int(request.sources[at])
             image = image if image.flags.writeable else image.copy()
-            sample = TransformInput(
-                image=image, text=labels[at], index=int(request.indices[at]), source=source, epoch=request.epoch
-            )
+            sample = TransformInput(image=image, text=labels[at], index=index, source=source, epoch=request.epoch)
             for field in fields:
                 sample[field.file] = next(decoded[field.file])
             stopwatch.enter(TRANSFORM)

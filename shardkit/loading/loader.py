@@ -6,6 +6,7 @@ has its `Decoder` build them into batches.
 
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from functools import partial
@@ -14,22 +15,22 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DatasetError, ShardkitError, TransformError, UsageError, WorkerError
-from shardkit.loading.decoder import DecodeFailure, Decoder
-from shardkit.loading.diagnosis import StallDiagnosis
+from shardkit.loading.decoder import DecodeFailure, Decoder, SampleFailure
 from shardkit.loading.fetcher import Fetcher
-from shardkit.loading.mixture import Mixture
-from shardkit.loading.options import FieldNames, LoaderOptions, arrange
-from shardkit.loading.pipeline import Pipeline
+from shardkit.loading.options import FieldNames, LoaderOptions, Mixture, arrange
+from shardkit.loading.pipeline import CHANNELS, Pipeline
 from shardkit.loading.sampler import Sampler
-from shardkit.loading.transforms import SampleFailure
+from shardkit.loading.stopwatch import DECODE, READ, TRANSFORM
 from shardkit.loading.view import BatchRequest, View
-from shardkit.loading.worker import CHANNELS
 from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array, T
+from shardkit.runtime.display import counted
 from shardkit.runtime.validation import whole_number
-from shardkit.runtime.watchdog import Watchdog, stall_seconds
+from shardkit.runtime.watchdog import Watchdog, doctor_command, stall_seconds
 from shardkit.schema.field import Batch
 
+_LOOK_SECONDS = 0.5
+_CAUSES = {READ: "storage", DECODE: "decode", TRANSFORM: "transform"}
 PEEK = 8  # a loop that ends within this many batches is no pass
 _SMALL_BYTES = 4_000_000  # a dataset that is decoded before a worker would have started
 _MAX_WORKERS = 16
@@ -37,6 +38,46 @@ _READY_BYTES = 64_000_000
 
 Convert = Callable[[Any], Any]  # makes a framework's value of an array or a list of text
 Position = tuple[int, int]  # epoch, step
+
+
+class StallDiagnosis:
+    """Says what a loader has been waiting for. It holds no loader, which its watchdog's thread would keep alive."""
+
+    def __init__(self, view: View, fetcher: Fetcher) -> None:
+        self._view, self._fetcher = view, fetcher
+        self.pipeline: Pipeline | None = None
+
+    def _awaited_shards(self, request: BatchRequest | None) -> str:
+        if request and request.records is None:
+            shards = self._view.splits[int(request.sources[0])].shards
+            numbers = np.unique(request.entries["shard"][request.sources == request.sources[0]]).tolist()
+        else:
+            shards, numbers = self._fetcher.last_asked
+        if not numbers:
+            return str(shards.store)
+        others = f" and {counted(len(numbers) - 1, 'other shard')}" if len(numbers) > 1 else ""
+        return shards.store.locate(shards.names[numbers[0]]) + others
+
+    def cause(self, is_recent: bool) -> tuple[str, str]:
+        """Return the stage that took the most time, just now or over the whole pass, and sentences on it."""
+        pipeline = self.pipeline
+        assert pipeline
+        before = pipeline.spent() if is_recent else Counter[int]()
+        _, others = machine.measure(_LOOK_SECONDS, pipeline.pids)
+        [(stage, seconds)] = (pipeline.spent() - before or pipeline.spent()).most_common(1)
+        what = {
+            READ: f"storage, reading {self._awaited_shards(pipeline.awaited)}",
+            DECODE: "images to be decoded",
+            TRANSFORM: "your transform",
+        }[stage]
+        crowding, split = machine.crowding(others), self._view.splits[0]
+        options = [] if split.name == "train" else ["--split", split.name]
+        command = doctor_command(split.shards.store, *options)
+        detail = f"waiting for {what if seconds else 'its workers to start'}. {crowding}To see more, run: {command}"
+        return "other processes" if crowding and stage == DECODE else _CAUSES[stage], detail
+
+    def stall(self) -> str:
+        return f"the loader has stalled, {self.cause(is_recent=True)[1]}"
 
 
 def _usable_cores() -> int:
@@ -62,7 +103,7 @@ class Loader:
     ) -> None:
         self.options = options
         self.view = View(mixture, options)
-        self.decoder = Decoder.of(self.view, options, channels_first)
+        self.decoder = Decoder(self.view, options, channels_first)
         self.sampler = Sampler(self.view, options)
         self.fetcher = Fetcher(self.view, self.sampler, options, self.decoder.reads_records)
         self._finish = partial(_finish, self.decoder, convert, options.fields)

@@ -1,6 +1,5 @@
 """The samples that a loader uses, in memory: about 50 bytes each, and their labels."""
 
-import logging
 from functools import partial
 from typing import NamedTuple
 
@@ -8,15 +7,12 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.loading.geometry import Geometry
-from shardkit.loading.mixture import Mixture
-from shardkit.loading.options import LoaderOptions
+from shardkit.loading.options import LoaderOptions, Mixture
 from shardkit.runtime.arrays import Array, bounds
-from shardkit.runtime.display import counted
+from shardkit.runtime.display import counted, logger
 from shardkit.schema.block import PackedTexts
 from shardkit.schema.field import LabelLimits
 from shardkit.schema.sidecar import Sidecar
-
-logger = logging.getLogger("shardkit")
 
 
 class BatchRequest(NamedTuple):
@@ -49,9 +45,8 @@ class View:
 
     def __init__(self, mixture: Mixture, options: LoaderOptions) -> None:
         self.mixture, self.splits = mixture, mixture.splits
-        self.limits = LabelLimits(
-            options.max_label_length, partial(_time_steps, options) if options.time_steps else None
-        )
+        time_steps = partial(_time_steps, options) if options.time_steps else None
+        self.limits = LabelLimits(options.max_label_length, time_steps)
         self.counts: list[int] = []  # for each split
         self.entries, self._cells = self._load()
         if +self.limits.left_out or self.limits.stripped:

@@ -12,6 +12,7 @@ from typing import Any
 from shardkit import __version__
 from shardkit.errors import MissingExtra, ShardkitError, WorkerError
 from shardkit.runtime.redaction import redact, redact_within
+from shardkit.runtime.workers import Call
 
 distributed = MissingExtra.load("distributed", "--cluster", "dask")
 _CONNECT_SECONDS = 10
@@ -21,7 +22,7 @@ _NO_WORKER_SECONDS = 60
 class _Call:
     """Dask logs the arguments of a task that fails. Ours hold credentials, so they stay out of sight."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Call) -> None:
         self._version, self._call = __version__, pickle.dumps(function)
 
     def __call__(self) -> Any:
@@ -38,7 +39,7 @@ class _Tasks:
         self._client = client
         self._pending: dict[Any, Future[Any]] = {}
 
-    def submit(self, func: Callable[[], Any]) -> Future[Any]:
+    def submit(self, func: Call) -> Future[Any]:
         outcome: Future[Any] = Future()
         task = self._client.submit(_Call(func), key=f"shardkit-{uuid.uuid4().hex}")
         self._pending[task] = outcome
@@ -49,20 +50,16 @@ class _Tasks:
         try:
             result = task.result()
         except BaseException as error:
-            self._fail(task, f"{type(error).__name__}: {error}")
-        else:
-            outcome = self._pending.pop(task, None)
-            if outcome and isinstance(result, ShardkitError):
-                outcome.set_exception(result)
-            elif outcome:
-                outcome.set_result(result)
+            self._fail(task, redact_within(f"{type(error).__name__}: {error}").rstrip("."))
+            return
+        if outcome := self._pending.pop(task, None):
+            settle = outcome.set_exception if isinstance(result, ShardkitError) else outcome.set_result
+            settle(result)
 
     def _fail(self, task: Any, cause: str) -> None:
         if outcome := self._pending.pop(task, None):
             fix = "Every worker needs this release of shardkit. The same command resumes."
-            outcome.set_exception(
-                WorkerError(f"a task failed on the cluster: {redact_within(cause).rstrip('.')}. {fix}")
-            )
+            outcome.set_exception(WorkerError(f"a task failed on the cluster: {cause}. {fix}"))
 
     def watch(self, stop: threading.Event) -> None:
         """Give up once the cluster has long had no worker; the scheduler would wait for ever."""
@@ -77,7 +74,7 @@ class _Tasks:
 
 
 @contextmanager
-def connected(address: str) -> Iterator[tuple[Callable[[Callable[[], Any]], Future[Any]], int]]:
+def connected(address: str) -> Iterator[tuple[Callable[[Call], Future[Any]], int]]:
     """Yield a way to submit tasks, and the number of tasks that the cluster runs at once."""
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)

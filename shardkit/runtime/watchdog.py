@@ -1,6 +1,5 @@
 """Say once, unasked, what a long wait is for."""
 
-import logging
 import os
 import shlex
 import threading
@@ -10,9 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.runtime.display import printable
-
-logger = logging.getLogger("shardkit")
+from shardkit.runtime.display import logger, printable
 
 
 def stall_seconds() -> float:

@@ -10,8 +10,8 @@ import numpy as np
 
 from shardkit.errors import LabelError, UsageError
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.validation import Location, one_of
-from shardkit.storage import connect_parent
+from shardkit.runtime.validation import one_of
+from shardkit.storage import Location, connect_parent
 
 
 def _ids(values: Any) -> list[int]:

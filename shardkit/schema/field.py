@@ -14,7 +14,7 @@ import numpy as np
 
 from shardkit.errors import Fault, UsageError
 from shardkit.images.common import Size
-from shardkit.images.mask_rule import MaskRule
+from shardkit.images.recipe import MaskRule, Recipe
 from shardkit.runtime.arrays import Array, lengths
 from shardkit.runtime.display import json_string
 from shardkit.schema import FIELD_TYPES
@@ -22,7 +22,6 @@ from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 
 if TYPE_CHECKING:
-    from shardkit.images.recipe import Recipe
     from shardkit.schema.sidecar import Sidecar
 
 Batch = dict[str, Any]  # arrays, or lists of text, with a row for each sample
@@ -112,7 +111,7 @@ class Field(ABC):
 
     # Storing
 
-    def check_recipe(self, recipe: "Recipe", is_in_place: bool) -> None:
+    def check_recipe(self, recipe: Recipe, is_in_place: bool) -> None:
         """Refuse options that do not apply."""
         if recipe.mask_rule != MaskRule():
             raise UsageError("--mask-threshold and --mask-map need masks, and an OUT other than their source")
@@ -202,7 +201,7 @@ class FileField(Field):
     missing: ClassVar[Fault]
 
     @abstractmethod
-    def encode(self, data: bytes, recipe: "Recipe", size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
+    def encode(self, data: bytes, recipe: Recipe, size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
         """Check a file whose image has `size`, or raise `BadImage`. Return it as stored, and its sidecar values."""
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
@@ -261,7 +260,7 @@ class Schema(NamedTuple):
         """The names of a row's files, each with the cell that holds its path."""
         return {"image": "path"} | {field.file: field.name for field in self.file_fields}
 
-    def encode_files(self, block: Block, at: int, recipe: "Recipe", size: Size, stored_size: Size) -> None:
+    def encode_files(self, block: Block, at: int, recipe: Recipe, size: Size, stored_size: Size) -> None:
         """Check and encode what a row's fields have in files, or raise `BadImage`."""
         for field in self.file_fields:
             files = block.files[field.file]

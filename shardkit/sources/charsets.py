@@ -9,14 +9,13 @@ import numpy as np
 from shardkit.errors import Fault, ManifestError
 from shardkit.runtime.arrays import Array, code_points, take_spans
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.validation import Location
 from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field
 from shardkit.schema.text import TextField
 from shardkit.sources.readers.lines import decode_whole
 from shardkit.sources.readers.patterns import POINT_ZERO
-from shardkit.storage import StorageOptions, connect_parent
+from shardkit.storage import Location, StorageOptions, connect_parent
 
 PLACEHOLDER = "\ufffd"  # keeps the id of an entry that is no character, such as <UNK>
 _BLANK = re.compile(r"(?i)|blank|[<\[](?:ctc.?)?(?:blank|blk|null?|pad)[>\]]")

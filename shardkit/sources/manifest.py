@@ -11,13 +11,12 @@ from typing import IO
 from shardkit.dataset.index import INDEX_FILE
 from shardkit.errors import ManifestError, UsageError
 from shardkit.runtime.names import IMAGE_NAME
-from shardkit.runtime.validation import Location
 from shardkit.sources.options import FOLDER_DIALECTS, JSON_DIALECTS, Parsing
 from shardkit.sources.readers import RowStream, database, folders, lists
 from shardkit.sources.readers.lines import TextFile
 from shardkit.sources.readers.stored import StoredRows
 from shardkit.sources.roots import count_present
-from shardkit.storage import Root, StorageOptions, Store, connect_images, connect_parent
+from shardkit.storage import Location, Root, StorageOptions, Store, connect_images, connect_parent
 from shardkit.storage.lmdb import LmdbFiles
 
 _JSON_START = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"')
@@ -103,7 +102,7 @@ class Manifest:
         text = TextFile(file, self.name, parsing.encoding)
         is_json = parsing.dialect in JSON_DIALECTS if parsing.dialect else _JSON_START.match(next(text.pieces()))
         if is_json:
-            from shardkit.sources.readers import documents
+            from shardkit.sources.readers import records
 
-            return documents.sniff(text, parsing), text
+            return records.sniff_json(text, parsing), text
         return lists.sniff(text, parsing), text

@@ -86,12 +86,10 @@ class ManifestReader:
         elif self.description.labels == "char-ids" and self._options.charset:
             self._options.charset.decode(block)
 
-    def _examples(self, block: Block) -> list[str]:
-        good = block.take(np.flatnonzero(block.faults[:_EXAMPLES] == 0))
-        rows = zip(good.lines, good.paths, good.labels, strict=True)
-        return [
-            f"{self._stream.unit} {line}: {excerpt(redact(path))} -> {excerpt(label)}" for line, path, label in rows
-        ]
+    def _note_examples(self, block: Block) -> None:
+        for at in np.flatnonzero(block.faults[:_EXAMPLES] == 0):
+            path, label = excerpt(redact(block.paths[at])), excerpt(block.labels[at])
+            self.remarks.append(f"{self._stream.unit} {block.lines[at]}: {path} -> {label}")
 
     def __iter__(self) -> Iterator[Block]:
         numbers = _NumberCheck(self.description.is_text_by_default and self._options.minds_numbers)
@@ -105,7 +103,7 @@ class ManifestReader:
                     path, fault = excerpt(block.paths[bad[0]]), bad[1]
                     raise ManifestError(f"{self._manifest.name}: {path} would be lost: {fault.detail}.")
                 if count == 0:
-                    self.remarks += self._examples(block)
+                    self._note_examples(block)
                 repeats += int(np.count_nonzero(np.diff(block.lines) == 0))
                 yield block
         if self._lexicon:

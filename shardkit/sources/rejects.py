@@ -8,8 +8,8 @@ from itertools import islice
 
 import numpy as np
 
+from shardkit.dataset.index import Reject
 from shardkit.dataset.paths import file_names
-from shardkit.dataset.rejects import Reject
 from shardkit.errors import Fault, TooManyRejects
 from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, excerpt
@@ -23,10 +23,10 @@ _BLOCK = 4096
 
 def bad_rows(columns: Mapping[str, Array] | Array) -> Array:
     """Return the `REJECTED` rows of any table that has positions and faults."""
-    is_bad = columns["fault"] > 0
-    return np.rec.fromarrays([columns["position"][is_bad], columns["fault"][is_bad]], REJECTED).view(
-        REJECTED, np.ndarray
-    )
+    at = np.flatnonzero(columns["fault"])
+    bad = np.empty(len(at), REJECTED)
+    bad["position"], bad["fault"] = columns["position"][at], columns["fault"][at]
+    return bad
 
 
 def all_bad_rows(tables: Iterable[Array]) -> Array:

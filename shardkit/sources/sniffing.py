@@ -4,7 +4,7 @@ Every guess is made here or in a reader's own `sniff`. Reading then follows the 
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,15 +18,16 @@ from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.options import LABEL_SPELLINGS, Parsing
+from shardkit.sources.options import LABEL_SPELLINGS
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import NOT_CROPS
 from shardkit.sources.readers.folders import with_label_files
-from shardkit.sources.readers.lines import HEAD_ROWS
+from shardkit.sources.readers.lines import HEAD_ROWS, most
 from shardkit.sources.roots import a_few, count_present, root_advice
 from shardkit.storage import Root
 
 _IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
+Found = Callable[[list[str]], int]  # counts the paths that lead to a file
 
 
 class LabelOptions(NamedTuple):
@@ -91,32 +92,10 @@ def _find_root(manifest: Manifest, folder: str | None, first: Block) -> tuple[Ro
     return root, drop_prefix, remarks
 
 
-def _with_label_files(
-    manifest: Manifest, blocks: Iterator[Block], root: Root, drop_prefix: str | None
-) -> Iterator[Block]:
-    """Label a list of paths alone, or say why it cannot be."""
-    labelled = with_label_files(blocks, root, replace(manifest.parsing, drop_prefix=drop_prefix))
-    first = next(labelled)
-    if first.faults.all():
-        are_found = _count_found(root, a_few(first.paths), drop_prefix)
-        hint = "" if are_found else root_advice(root.store, manifest.home, first.paths)
-        raise ManifestError(
-            f"{manifest.name}, line {first.lines[0]}: {excerpt(first.paths[0])} has no label, on its line or in a "
-            f".gt.txt file beside it. {hint}To store images without labels, give --labels none."
-        )
-    return chain([first], labelled)
-
-
-def _guess_labels(
-    place: str, stream: RowStream, good: Block, charset: Charset | None, count_found: Callable[[list[str]], int]
-) -> str | None:
+def _guess_labels(place: str, stream: RowStream, good: Block, charset: Charset | None, found: Found) -> str | None:
     """Return the kind of label that the dialect or the first good rows show, if they show one."""
     labels = list(filter(None, good.labels[:HEAD_ROWS]))
-
-    def most(test: Callable[[str], object]) -> bool:
-        return 2 * sum(bool(test(label)) for label in labels) > len(labels)
-
-    if charset and stream.dialect != "dataset" and most(_IDS.fullmatch):
+    if charset and stream.dialect != "dataset" and most(labels, _IDS.fullmatch):
         if set(labels[0]) <= set(charset.characters):
             raise ManifestError(
                 f"{place}: the charset has these digits and separators, so the labels could be ids or text. "
@@ -125,14 +104,14 @@ def _guess_labels(
         return "char-ids"
     if stream.labels:
         return stream.labels
-    if most(lambda label: label.lstrip().startswith(("[{", '{"'))):
+    if most(labels, lambda label: label.lstrip().startswith(("[{", '{"'))):
         raise ManifestError(
             f"{place}: the labels are JSON, as in a detection file. {NOT_CROPS} "
             "To store that JSON as it is, give --labels text."
         )
-    if most(lambda label: IMAGE_NAME.search(label.strip())):
+    if most(labels, lambda label: IMAGE_NAME.search(label.strip())):
         # Where the images are missing too, the root is what is wrong.
-        if not count_found([label.strip() for label in a_few(good.labels)]) and count_found(a_few(good.paths)):
+        if not found([label.strip() for label in a_few(good.labels)]) and found(a_few(good.paths)):
             raise ManifestError(
                 f"{place}: the labels look like masks, but those files are missing. "
                 "If they really are the text in the images, give --labels text."
@@ -141,41 +120,34 @@ def _guess_labels(
     return None
 
 
-def _given_labels(parsing: Parsing, options: LabelOptions) -> str | None:
+def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple[Description, RowStream]:
+    """Return the description, and the stream with the rows that were looked at put back."""
+    parsing, blocks = manifest.parsing, filter(None, stream.blocks)
+    if (first := next(blocks, None)) is None:
+        raise ManifestError(f"{manifest.name} has no rows. It needs one for each image.")
+    root, drop_prefix, remarks = _find_root(manifest, stream.folder, first)
+    found = partial(_count_found, root, drop_prefix=drop_prefix)
+    stream = stream._replace(blocks=chain([first], blocks))
+
+    if stream.dialect == "paths" and parsing.labels != "none":
+        labelled = with_label_files(stream.blocks, root, replace(parsing, drop_prefix=drop_prefix))
+        first = next(labelled)
+        if first.faults.all():
+            hint = "" if found(a_few(first.paths)) else root_advice(root.store, manifest.home, first.paths)
+            raise ManifestError(
+                f"{manifest.name}, line {first.lines[0]}: {excerpt(first.paths[0])} has no label, on its line or in "
+                f"a .gt.txt file beside it. {hint}To store images without labels, give --labels none."
+            )
+        stream = stream._replace(blocks=chain([first], labelled), labels="text")
+
     if parsing.labels == "lexicon" and parsing.lexicon is None:
         raise UsageError("--labels lexicon needs --lexicon FILE")
     if parsing.labels == "char-ids" and not options.charset:
         raise UsageError("--labels char-ids needs --charset FILE")
-    return parsing.labels or (None if parsing.lexicon is None else "lexicon")
-
-
-def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple[Description, RowStream]:
-    """Return the description, and the stream with the rows that were looked at put back."""
-    blocks: Iterator[Block] = filter(None, stream.blocks)
-    if (first := next(blocks, None)) is None:
-        raise ManifestError(f"{manifest.name} has no rows. It needs one for each image.")
-    stream = stream._replace(blocks=chain([first], blocks))
-    root, drop_prefix, remarks = _find_root(manifest, stream.folder, first)
-    if stream.dialect == "paths" and manifest.parsing.labels != "none":
-        stream = stream._replace(blocks=_with_label_files(manifest, stream.blocks, root, drop_prefix), labels="text")
     good = first.good()
     at = next((at for at, label in enumerate(good.labels[:HEAD_ROWS]) if label), None)
-    first_label = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
-    labels = _given_labels(manifest.parsing, options) or _guess_labels(
-        f"{manifest.name}, {first_label}",
-        stream,
-        good,
-        options.charset,
-        partial(_count_found, root, drop_prefix=drop_prefix),
-    )
-    description = Description(
-        manifest,
-        stream.dialect,
-        root,
-        drop_prefix,
-        labels or "text",
-        is_text_by_default=labels is None,
-        first_label=first_label,
-        remarks=(f"read as {stream.description}", *remarks),
-    )
-    return description, stream
+    example = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
+    labels = parsing.labels or (None if parsing.lexicon is None else "lexicon")
+    labels = labels or _guess_labels(f"{manifest.name}, {example}", stream, good, options.charset, found)
+    told = f"read as {stream.description}", *remarks
+    return Description(manifest, stream.dialect, root, drop_prefix, labels or "text", not labels, example, told), stream

@@ -5,52 +5,56 @@ each of which ends in a NUL.
 """
 
 import hashlib
-import logging
 import os
 import tempfile
 from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardkit.dataset.paths import Origin
 from shardkit.errors import Fault, ManifestError, OutputError
 from shardkit.runtime.arrays import Array, interleaved, take_spans
+from shardkit.runtime.display import logger
 from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
-from shardkit.schema.field import LabelStats
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.reading import ManifestReader
-from shardkit.sources.sniffing import Description, LabelOptions
-
-logger = logging.getLogger("shardkit")
+from shardkit.sources.sniffing import LabelOptions
 
 MAX_ROWS = 4_000_000_000
 _LARGE = 20_000
 _READ_ROWS, _READ_BYTES = 1 << 16, 1 << 23  # at a time
 
 
-class SpooledManifest(NamedTuple):
-    description: Description
-    stats: LabelStats
-    sha256: str | None
-    positions: range
-    rows: range  # its numbers in the dataset, from the run's first. A copied dataset's rows keep their order and gaps.
+class SpooledManifest:
+    """A manifest, and where its rows are."""
+
     cells: list[str]
-    table_start: int  # in bytes
     table_type: np.dtype[np.void]
+    sha256: str | None
+
+    def __init__(self, reader: ManifestReader, position: int, first_row: int, table_start: int) -> None:
+        self.description, self.manifest, self.stats = reader.description, reader.description.manifest, reader.stats
+        self.positions, self.table_start = range(position, position), table_start
+        self.first_row = first_row  # its number in the dataset, counted from the run's first
 
     @property
-    def manifest(self) -> Manifest:
-        return self.description.manifest
+    def end_row(self) -> int:
+        """A copied dataset's rows keep their order and their gaps."""
+        return self.first_row + (self.manifest.dataset.index.next_row if self.manifest.dataset else len(self.positions))
+
+    def to_index(self) -> dict[str, Any]:
+        dialect, rows = self.description.dialect, len(self.positions)
+        return {"name": self.manifest.name, "sha256": self.sha256, "dialect": dialect, "rows": rows}
 
     @property
     def origins(self) -> list[Origin]:
         if not self.manifest.dataset:
-            return [Origin(self.rows.start, str(self.description.root), self.description.drop_prefix)]
-        return [own._replace(first_row=self.rows.start + own.first_row) for own in self.manifest.dataset.index.origins]
+            return [Origin(self.first_row, str(self.description.root), self.description.drop_prefix)]
+        return [own._replace(first_row=self.first_row + own.first_row) for own in self.manifest.dataset.index.origins]
 
 
 def _row_by_row(columns: list[list[str]]) -> bytes:
@@ -65,17 +69,16 @@ class Spool(ExitStack):
         self._place = scratch or tempfile.gettempdir()
         self._table = self.enter_context(tempfile.TemporaryFile(dir=scratch, buffering=0))  # noqa: SIM115
         self._text = self.enter_context(tempfile.TemporaryFile(dir=scratch, buffering=0))  # noqa: SIM115
-        self._count = 0
         self.manifests: list[SpooledManifest] = []
         self.digest = hashlib.sha256()  # of the rows as they were understood
         self.has_filtered = False
 
     def __len__(self) -> int:
-        return self._count
+        return self.manifests[-1].positions.stop if self.manifests else 0
 
     @property
     def end_row(self) -> int:
-        return self.manifests[-1].rows.stop if self.manifests else 0
+        return self.manifests[-1].end_row if self.manifests else 0
 
     @property
     def origins(self) -> list[Origin]:
@@ -85,10 +88,12 @@ class Spool(ExitStack):
         self, manifest: Manifest, options: LabelOptions, quiet: bool, when_large: Callable[[], None] = lambda: None
     ) -> None:
         """Take in a manifest's rows. `when_large` is called early on, and again, if there are many."""
-        reader, start, table_start = ManifestReader(manifest, options), len(self), self._table.tell()
+        reader = ManifestReader(manifest, options)
+        spooled = SpooledManifest(reader, len(self), self.end_row, self._table.tell())
+        self.manifests.append(spooled)
         with ProgressBar("Reading the manifest", quiet) as bar:
             for block in reader:
-                table_type = self._write(block)
+                self._write(spooled, block)
                 bar.update(len(block))
                 if len(self) > MAX_ROWS:
                     raise ManifestError(
@@ -96,25 +101,10 @@ class Spool(ExitStack):
                     )
                 if len(self) > _LARGE:
                     when_large()
+        spooled.sha256 = reader.sha256
         logger.info("%s: %s", manifest.name, "\n  ".join(reader.remarks))
-        positions = range(start, len(self))
-        rows = range(
-            self.end_row, self.end_row + (manifest.dataset.index.next_row if manifest.dataset else len(positions))
-        )
-        self.manifests.append(
-            SpooledManifest(
-                reader.description,
-                reader.stats,
-                reader.sha256,
-                positions,
-                rows,
-                list(block.cells),
-                table_start,
-                table_type,
-            )
-        )
 
-    def _write(self, block: Block) -> np.dtype[np.void]:
+    def _write(self, spooled: SpooledManifest, block: Block) -> None:
         text, base = _row_by_row(list(block.cells.values())), self._text.tell()
         stops = base + 1 + np.flatnonzero(np.frombuffer(text, np.uint8) == 0).reshape(len(block), -1)[:, -1]
         columns = {"start": np.r_[base, stops[:-1]], "stop": stops, **block.numbers}
@@ -127,14 +117,14 @@ class Spool(ExitStack):
                     data = data[file.write(data) :]
         except OSError as error:
             raise OutputError.of(self._place, error) from None
-        self._count += len(block)
+        spooled.positions = range(spooled.positions.start, len(self) + len(block))
+        spooled.cells, spooled.table_type = list(block.cells), table.dtype
         self.has_filtered |= Fault.FILTERED in block.faults
         # Indexes hold fingerprints of this digest, by which a repeated run is known, so these bytes must not change.
         if (entries := block.numbers.get("entry")) is not None:
             text = _row_by_row([*block.cells.values(), entries.tobytes().hex(" ", entries.itemsize).split()])
         self.digest.update(text)
         self.digest.update(block.faults.tobytes())
-        return table.dtype
 
     def select(self, positions: Array) -> Iterator[tuple[int, Block]]:
         """Yield the rows at ascending positions: for each manifest that has some, its number and a block."""
@@ -147,7 +137,7 @@ class Spool(ExitStack):
             table, cells = np.concatenate(tables), b"".join(texts).decode().split("\0")
             numbers = {name: table[name].copy() for name in (table.dtype.names or ())[2:]}
             numbers["position"] = own
-            numbers["row"] = spooled.rows.start + (numbers["line"] if spooled.manifest.dataset else within)
+            numbers["row"] = spooled.first_row + (numbers["line"] if spooled.manifest.dataset else within)
             width = len(spooled.cells)
             yield number, Block({name: cells[first:-1:width] for first, name in enumerate(spooled.cells)}, numbers)
 

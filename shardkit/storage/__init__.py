@@ -6,8 +6,7 @@ from typing import Any
 
 from shardkit.runtime.validation import Location
 from shardkit.storage.address import Address
-from shardkit.storage.base import PRIVATE, TEMPORARY, Store
-from shardkit.storage.files import Files
+from shardkit.storage.base import PRIVATE, TEMPORARY, Files, Store
 from shardkit.storage.local import LocalStore
 from shardkit.storage.root import Root, store_at
 
@@ -16,6 +15,7 @@ __all__ = [
     "TEMPORARY",
     "Files",
     "LocalStore",
+    "Location",
     "Root",
     "StorageOptions",
     "Store",
@@ -41,10 +41,7 @@ def connect_images(folder: Location, options: StorageOptions = None) -> Store:
     """As `connect`, for images. A zip or tar file stands for the folder that it holds."""
     address = Address.parse(folder)
     kind = address.path.rpartition(".")[2].lower()
-    if (
-        kind in ("zip", "tar")
-        and not address.inner
-        and not (address.protocol == "file" and os.path.isdir(address.path))
-    ):
+    is_folder = address.protocol == "file" and os.path.isdir(address.path)
+    if kind in ("zip", "tar") and not address.inner and not is_folder:
         address = Address(kind, f"{kind}://", "", inner=address)
     return store_at(address, options)

@@ -62,12 +62,8 @@ class Address:
                 raise UsageError(
                     f"name the archive too, as in {protocol}://images::data.{protocol}; got {redact(text)}"
                 )
-            return cls(
-                protocol,
-                f"{protocol}://",
-                posixpath.normpath("/" + path.lstrip("/")).rstrip("/"),
-                inner=cls.parse(target),
-            )
+            path = posixpath.normpath("/" + path.lstrip("/")).rstrip("/")
+            return cls(protocol, f"{protocol}://", path, inner=cls.parse(target))
         if protocol not in ENDPOINTS:
             return cls._foreign(protocol, text)
         host, rest = re.split("(?=[/?])|$", rest, maxsplit=1)
@@ -82,9 +78,8 @@ class Address:
             path = fsspec.core.strip_protocol(text).rstrip("/")
         except (ValueError, ImportError) as error:
             raise UsageError(f"cannot use {redact(text)}: {error}") from None
-        return cls(
-            protocol, text.rstrip("/").removesuffix(path) if text.rstrip("/").endswith(path) else f"{protocol}://", path
-        )
+        url = text.rstrip("/")
+        return cls(protocol, url.removesuffix(path) if url.endswith(path) else f"{protocol}://", path)
 
     @property
     def is_archive(self) -> bool:

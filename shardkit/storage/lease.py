@@ -6,7 +6,6 @@ dead, or once its heartbeat has stood still. No clocks are compared.
 """
 
 import json
-import logging
 import os
 import random
 import socket
@@ -20,13 +19,13 @@ from typing import Any, NamedTuple
 import psutil
 
 from shardkit.errors import OutputError, ShardkitError
+from shardkit.runtime.display import logger
 from shardkit.storage.base import PRIVATE, TEMPORARY, Store
 
 FOLDER = f"{PRIVATE}/locks"
 BEAT_SECONDS = 3.0
 EXPIRY_SECONDS = 20.0
 
-logger = logging.getLogger("shardkit")
 _held_here: set[str] = set()
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra, StorageError
-from shardkit.storage.files import Files, Outcomes
+from shardkit.storage.base import Files, Outcomes
 
 _BATCH = 1024  # the pages that a batch has touched leave memory with it
 

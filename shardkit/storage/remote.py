@@ -9,16 +9,19 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
 from shardkit.runtime.redaction import SECRET_NAME, redact
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
-from shardkit.storage.base import TEMPORARY, ByteRange, Store
-from shardkit.storage.files import Backoff, Outcomes, Page, in_order
+from shardkit.storage.base import TEMPORARY, Backoff, ByteRange, Outcomes, Page, Store, in_order
+from shardkit.storage.window import Admit
 
 if TYPE_CHECKING:
     from shardkit.storage.clients.base import Client
+
+ClientCall = Callable[["Client", Any], Awaitable[Any]]
 
 
 def _own_options(address: Address, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +78,7 @@ class RemoteStore(Store):
         return text
 
     def _client(self) -> "Client":
-        from shardkit.storage.clients.registry import client_for
+        from shardkit.storage.clients import client_for
 
         backoff = Backoff(self)
         while True:
@@ -92,31 +95,38 @@ class RemoteStore(Store):
     def warm_up(self) -> None:
         self._client()
 
-    def _attempt(self, call: Callable[["Client", Any, Any], Awaitable[Any]], items: Sequence[Any]) -> Outcomes[Any]:
+    def _attempt(
+        self, client: "Client", call: Callable[[Any, Admit], Awaitable[Any]], items: Sequence[Any]
+    ) -> Outcomes[Any]:
         from shardkit.storage.clients.base import Fatal
 
-        client = self._client()
-        with closing(client.each(lambda item, admit: call(client, item, admit), items)) as outcomes:
+        with closing(client.each(call, items)) as outcomes:
             for position, outcome in outcomes:
                 if isinstance(outcome, Fatal):
                     raise StorageError(f"{self}: {self.explain(outcome)}.")
                 yield position, outcome
 
     def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
-        return self._attempt(lambda client, path, admit: client.read(path, admit), list(map(self.address.join, names)))
+        client = self._client().bulk
+        return self._attempt(client, client.read, list(map(self.address.join, names)))
 
     def _stat(self, names: Sequence[str]) -> Outcomes[int]:
-        return self._attempt(lambda client, path, _: client.size(path), list(map(self.address.join, names)))
+        client = self._client().bulk
+        return self._attempt(client, lambda path, _: client.size(path), list(map(self.address.join, names)))
 
     def _ranges(self, ranges: Sequence[ByteRange]) -> Outcomes[bytes]:
-        return self._attempt(lambda client, span, _: client.range(self.address.join(span[0]), *span[1:]), ranges)
+        client = self._client().bulk
+        return self._attempt(client, lambda span, _: client.range(self.address.join(span[0]), *span[1:]), ranges)
 
-    def _do(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any]) -> list[Any]:
+    def _do(self, call: ClientCall, items: Sequence[Any], in_bulk: bool = False) -> list[Any]:
         """Make calls, with retries, and return their results or faults in order."""
-        answers = self._settle(lambda some: self._attempt(lambda client, item, _: call(client, item), some), items, ())
-        return in_order(answers, len(items))
+        client = self._client().bulk if in_bulk else self._client()
+        attempt = partial(self._attempt, client, lambda item, _: call(client, item))
+        return in_order(self._settle(attempt, items, ()), len(items))
 
-    def _change(self, call: Callable[["Client", Any], Awaitable[Any]], items: Sequence[Any], *harmless: Fault) -> None:
+    def _change(self, call: ClientCall, items: Sequence[Any], *harmless: Fault) -> None:
+        if kind := self._client().read_only:
+            raise StorageError(f"{self}: {kind} is read-only. Write to a folder, s3://, gs:// or sftp://.")
         for outcome in self._do(call, items):
             if isinstance(outcome, Fault) and outcome not in harmless:
                 raise OutputError(
@@ -125,7 +135,7 @@ class RemoteStore(Store):
                 )
 
     def pages(self, requests: Sequence[tuple[str, str]]) -> Sequence[Page | None]:
-        found = self._do(lambda client, request: client.page(self.address.join(request[0]), request[1]), requests)
+        found = self._do(lambda client, page: client.page(self.address.join(page[0]), page[1]), requests, in_bulk=True)
         return [None if isinstance(page, Fault) else page for page in found]
 
     @contextmanager

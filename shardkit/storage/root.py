@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from shardkit.errors import Fault
 from shardkit.runtime.arrays import T, any_has
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
-from shardkit.storage.base import Store
-from shardkit.storage.files import Answers, Files, one_by_one
+from shardkit.storage.base import Answers, Files, Store, one_by_one
 from shardkit.storage.local import LocalStore
 from shardkit.storage.remote import RemoteStore
 

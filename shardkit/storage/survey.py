@@ -3,6 +3,7 @@
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 
 import numpy as np
 
@@ -68,9 +69,8 @@ class SizeSurvey:
         for folder, rows in self._folders.items():
             origin, name = self._root.route(folder)
             if rows >= _FEWEST_TO_LIST and not {"..", "."} & set(name.split("/")) and "//" not in name:
-                by_origin.setdefault(origin, []).append(
-                    (folder, name.rstrip("/") or name, "", max(1, rows // _ROWS_A_PAGE))
-                )
+                pages_allowed = max(1, rows // _ROWS_A_PAGE)
+                by_origin.setdefault(origin, []).append((folder, name.rstrip("/") or name, "", pages_allowed))
         for origin, todo in by_origin.items():
             store = self._root.store_of(origin)
             while store and todo:
@@ -96,9 +96,7 @@ class SizeSurvey:
 
     def results(self) -> Iterator[tuple[Array, Array]]:
         """For each batch, yield the sizes, where a fault is its negative, and which names came before."""
-        self.known_good = sorted(
-            name for name, size in zip(self._spread, self._ask(self._spread), strict=True) if size >= 0
-        )
+        self.known_good = sorted(compress(self._spread, np.array(self._ask(self._spread)) >= 0))
         complete = self._list()
         for names in map(normalised, self._batches()):
             at = self._hashes.searchsorted(hashes(names))

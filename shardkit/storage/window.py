@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from shardkit.errors import Fault
-from shardkit.storage.files import MAX_FILE_BYTES, Item, Outcomes
+from shardkit.storage.base import MAX_FILE_BYTES, Item, Outcomes
 
 BUDGET = 64_000_000
 _CALLS_PER_SECOND = 9000  # more than a core can check; times the latency, it is how many must be in flight

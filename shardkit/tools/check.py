@@ -8,14 +8,13 @@ from typing import Unpack
 
 import numpy as np
 
+from shardkit.dataset.index import Reject, write_rejects
 from shardkit.dataset.paths import file_names
-from shardkit.dataset.rejects import Reject, write_rejects
 from shardkit.errors import Fault, StorageError, UsageError
 from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, human_size
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.redaction import redact
-from shardkit.runtime.validation import Location
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
@@ -23,8 +22,8 @@ from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.rejects import advice, all_bad_rows, bad_rows, listed
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.sources.spool import Spool, SpooledManifest
-from shardkit.storage import Root, StorageOptions, connect_images, connect_parent
-from shardkit.storage.files import MAX_FILE_BYTES
+from shardkit.storage import Location, Root, StorageOptions, connect_images, connect_parent
+from shardkit.storage.base import MAX_FILE_BYTES
 from shardkit.storage.survey import SizeSurvey
 
 _BATCH = 20_000
@@ -73,9 +72,8 @@ def _checked(spool: Spool, spooled: SpooledManifest, report: CheckReport) -> Ite
     for (_, block), (sizes, is_repeat), *of_fields in zip(spool.sweep(spooled.positions), *surveys, strict=True):
         good = np.flatnonzero(block.faults == 0)
         block.faults[block.faults == Fault.FILTERED] = 0
-        block.faults[good] = np.select(
-            [sizes < 0, sizes == 0, sizes > MAX_FILE_BYTES], [-sizes, Fault.EMPTY, Fault.FILE_TOO_LARGE]
-        )
+        problems = [sizes < 0, sizes == 0, sizes > MAX_FILE_BYTES]
+        block.faults[good] = np.select(problems, [-sizes, Fault.EMPTY, Fault.FILE_TOO_LARGE])
         report.bytes += int(sizes[sizes > 0].sum())
         for own, (file_sizes, _) in zip(schema.file_fields, of_fields, strict=True):
             block.reject(good[file_sizes <= 0], own.missing)
@@ -148,12 +146,8 @@ def stat(
     if isinstance(paths, str | os.PathLike):
         raise UsageError("stat takes a list of paths")
     names = [os.fspath(path) for path in paths]
-    starts = range(0, len(names), _BATCH)
-    survey = SizeSurvey(
-        Root(connect_images(root, storage_options), storage_options),
-        lambda: (names[at : at + _BATCH] for at in starts),
-        len(names),
-    )
+    batches = [names[at : at + _BATCH] for at in range(0, len(names), _BATCH)]
+    survey = SizeSurvey(Root(connect_images(root, storage_options), storage_options), lambda: batches, len(names))
     sizes = [size for found, _ in survey.results() for size in found.tolist()]
     # A bucket that forbids listing says "forbidden" of a missing key, which is believed if other files are there.
     if -Fault.FORBIDDEN in sizes and not survey.known_good:

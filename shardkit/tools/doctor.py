@@ -1,8 +1,16 @@
-"""`shardkit doctor`: how fast this machine can feed a model, and what holds it back."""
+"""`shardkit doctor`: how fast this machine can feed a model, and what holds it back.
 
+Each measurement is short, and ends on time whatever hangs.
+"""
+
+import copy
 import math
 import shlex
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import count, cycle
 from typing import Unpack
 
 import numpy as np
@@ -11,23 +19,115 @@ from shardkit.dataset.index import INDEX_FILE, choose_split, load_index
 from shardkit.dataset.paths import file_names
 from shardkit.errors import ManifestError, UsageError
 from shardkit.images.common import RAW
+from shardkit.images.recipe import Recipe
 from shardkit.loading.loader import Loader
 from shardkit.loading.options import LoaderOptions, Transform
-from shardkit.loading.view import View
+from shardkit.loading.stopwatch import TRANSFORM, Stopwatch
+from shardkit.loading.view import BatchRequest, View
 from shardkit.reading import Dataset
 from shardkit.runtime import machine
+from shardkit.runtime.arrays import Array, scattered
 from shardkit.runtime.display import human_size
 from shardkit.runtime.machine import Competitor
-from shardkit.runtime.validation import Location
+from shardkit.runtime.workers import in_background
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
-from shardkit.storage import PRIVATE, StorageOptions, Store, connect, connect_parent
-from shardkit.tools.probes import LoaderProbe, SourceProbe, rate
+from shardkit.storage import PRIVATE, Location, Root, StorageOptions, Store, connect, connect_parent
 
+_SERIES_BYTES, _MOST_SERIES, _REQUEST_BYTES = 1_000_000, 32, 4_000_000
 _MOST_FROM_DISK, _MOST_FROM_BUCKET = 1_000_000, 100_000  # whose sidecars are read
 _SHOWN = 8
+
+
+def rate(work: Iterator[int], seconds: float) -> float:
+    """Return the samples a second of some work, which yields their counts. A first piece only warms up."""
+    marks = [(time.perf_counter(), 0)]
+
+    def run() -> None:
+        for samples in work:
+            marks.append((time.perf_counter(), marks[-1][1] + samples))
+            if marks[-1][0] - marks[0][0] > seconds:
+                break
+
+    with suppress(TimeoutError):
+        in_background(run).result(seconds + 1)
+    (started, before), (ended, after) = marks[1 if len(marks) > 2 else 0], marks[-1]
+    return (after - before) / (ended - started) if after else 0.0
+
+
+class LoaderProbe:
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._view = loader, loader.view
+        self._entries, self._shards = loader.view.entries, loader.view.splits[0].shards
+        self._count = max(1, min(len(self._entries), 1024, _REQUEST_BYTES // self._view.sample_bytes))
+        self._request: BatchRequest | None = None
+
+    def _random(self, count: int) -> Array:
+        """Other samples each time, so that a second look does not find them in the page cache."""
+        return scattered(0, len(self._entries), count, time.time())
+
+    def reads(self) -> Iterator[int]:
+        """Read as a loader would: scattered records from a disk, and several series at once from a bucket."""
+        length = max(1, _SERIES_BYTES // self._view.sample_bytes)
+        for round in count():
+            if self._shards.store.is_local:
+                samples = self._random(min(self._count, 8 << min(round, 9)))
+                records = self._shards.read(self._entries[samples])
+            else:
+                starts = self._random(min(_MOST_SERIES, 4 ** min(round, 3)))
+                samples = np.unique((starts[:, None] + np.arange(length)) % len(self._entries))
+                records = self._shards.fetch(self._entries[samples])
+            self._request = self._view.request(0, samples[: self._count], records=records[: self._count])
+            yield len(samples)
+
+    def decodes(self) -> Iterator[int]:
+        decoder = copy.copy(self._loader.decoder)
+        decoder.transform = None
+        while request := self._request:
+            decoder(request)
+            yield len(request.entries)
+
+    def transform_rate(self, seconds: float) -> float:
+        """Go sample by sample, since one request of a slow transform could take minutes."""
+        decoder, stopwatch, made = self._loader.decoder, Stopwatch(), 0
+        samples = zip(self._request.indices.tolist(), self._request.records or (), strict=True) if self._request else ()
+
+        def work() -> Iterator[int]:
+            nonlocal made
+            for sample, record in cycle(samples):
+                decoder(self._view.request(0, np.array([sample]), records=[record]), stopwatch=stopwatch)
+                made += 1
+                yield 1
+
+        rate(work(), seconds)
+        return made / (stopwatch.totals()[TRANSFORM] or 1)
+
+    def batch_rate(self, seconds: float) -> float:
+        with closing(self._loader) as loader:
+            loader.watchdog.has_spoken = True
+            return rate((len(batch["index"]) for _ in count() for batch in loader), seconds)
+
+
+class SourceProbe:
+    """The same for the images of a manifest."""
+
+    def __init__(self, root: Root, names: list[str]) -> None:
+        self._root, self._names = root, names
+        self.files: list[bytes] = []
+
+    def reads(self) -> Iterator[int]:
+        held = 0
+        for _, data in self._root.read(self._names):
+            if isinstance(data, bytes) and held < _REQUEST_BYTES:
+                self.files.append(data)
+                held += len(data)
+            yield 1
+
+    def decodes(self) -> Iterator[int]:
+        while files := list(self.files):
+            yield len(list(Recipe().apply(files)))
 
 
 @dataclass
@@ -45,23 +145,19 @@ class Diagnosis:
 
     def __str__(self) -> str:
         rates = self.rates | ({} if self.batch_rate is None else {"batches": self.batch_rate})
-        lines = [
-            f"{self.setting}, on {self.cores} cores:",
-            *(f"  {name:<10}{value:>12,.0f} samples/s" for name, value in rates.items()),
-        ]
-        lines += (
-            ["Competing processes:"] if self.competitors else ["No other process competes for CPU, memory or disk."]
-        )
-        lines += [f"  {one}" for one in self.competitors[:_SHOWN]]
-        if self.waiting is not None:
-            lines.append(
-                f"That model would wait {self.waiting:.0%} of the time."
-                if self.waiting
-                else "That model would not wait."
-            )
+        lines = [f"{self.setting}, on {self.cores} cores:"]
+        lines += [f"  {name:<10}{value:>12,.0f} samples/s" for name, value in rates.items()]
+        if self.competitors:
+            lines += ["Competing processes:", *(f"  {one}" for one in self.competitors[:_SHOWN])]
+        else:
+            lines.append("No other process competes for CPU, memory or disk.")
+        if self.waiting:
+            lines.append(f"That model would wait {self.waiting:.0%} of the time.")
+        elif self.waiting == 0:
+            lines.append("That model would not wait.")
         return "\n".join([*lines, f"The limit: {self.limit}. {self.advice}"])
 
-    def conclude(self, advice: dict[str, str]) -> "Diagnosis":
+    def conclude(self, **advice: str) -> "Diagnosis":
         self.limit = "model" if self.waiting == 0 else min(self.rates, key=self.rates.__getitem__)
         # A transform that sleeps, or a store that is far slower than the decoder, is slow on an idle machine too.
         is_busy = self.rates["decode"] < 3 * min(self.rates.values())
@@ -92,20 +188,15 @@ def _sampled(store: Store, split: str | None) -> tuple[Dataset, int]:
 def _advice(store: Store, view: View, samples: int) -> dict[str, str]:
     (height, width), channels = view.geometry.size or (0, 0), view.geometry.channels
     size = f"{height}x{width}" if width else height
-    copy = f"shardkit write {shlex.quote(str(store))} NEW --resize {size} --channels {channels}"
+    command = f"shardkit write {shlex.quote(str(store))} NEW --resize {size} --channels {channels}"
     raw_size = human_size(samples * height * (width or 4 * height) * channels)
-    is_raw = view.entries["format"].min() == RAW
-    nearer = (
-        'Pass shuffle="blocks" if this is a spinning disk or a network mount'
-        if store.is_local
-        else 'Pass cache="/local/folder"'
-    )
-    return {
-        "storage": f"{nearer}, or copy the dataset to a local SSD.",
-        "decode": "The pixels are stored raw already, so only more cores would help."
-        if is_raw
-        else f"Store the pixels as the model takes them, in about {raw_size}: {copy} --store raw",
-    }
+    nearer = 'Pass shuffle="blocks" if this is a spinning disk or a network mount'
+    if not store.is_local:
+        nearer = 'Pass cache="/local/folder"'
+    decode = f"Store the pixels as the model takes them, in about {raw_size}: {command} --store raw"
+    if view.entries["format"].min() == RAW:
+        decode = "The pixels are stored raw already, so only more cores would help."
+    return {"storage": f"{nearer}, or copy the dataset to a local SSD.", "decode": decode}
 
 
 def _of_manifest(location: Location, parsing: ParsingKeywords, options: StorageOptions) -> Diagnosis:
@@ -118,10 +209,8 @@ def _of_manifest(location: Location, parsing: ParsingKeywords, options: StorageO
         raise ManifestError(f"{manifest.name}: none of its first images is there. {description.advice(paths)}".strip())
     found.rates = {"storage": storage * found.cores, "decode": rate(probe.decodes(), 2) * found.cores}
     return found.conclude(
-        {
-            "storage": "Give more --workers, as each has its own requests in flight, or run nearer the store.",
-            "decode": "Every image is decoded as a check, so use more cores, or --cluster.",
-        }
+        storage="Give more --workers, as each has its own requests in flight, or run nearer the store.",
+        decode="Every image is decoded as a check, so use more cores, or --cluster.",
     )
 
 
@@ -160,4 +249,4 @@ def doctor(
     found.batch_rate = probe.batch_rate(3)
     if step_ms:
         found.waiting = max(0.0, 1 - found.batch_rate * step_ms / 1000 / batch_size)
-    return found.conclude(_advice(store, loader.view, samples))
+    return found.conclude(**_advice(store, loader.view, samples))

@@ -1,6 +1,7 @@
-"""`shardkit info`: what a dataset holds, from its index and sidecars alone."""
+"""`shardkit info` and `shardkit ls`: what a dataset holds, from its index and sidecars alone."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,9 @@ from shardkit.dataset.index import Index, chosen_splits, load_index, rejects_of
 from shardkit.dataset.shards import ShardReader
 from shardkit.images.common import FORMAT_NAMES
 from shardkit.runtime.arrays import Array, frequencies
-from shardkit.runtime.display import counted, excerpt, human_size
-from shardkit.runtime.validation import Location
+from shardkit.runtime.display import counted, excerpt, human_size, json_line, json_string, printable
 from shardkit.schema.field import Field, Schema
-from shardkit.storage import StorageOptions, Store, connect
+from shardkit.storage import Location, StorageOptions, Store, connect
 
 _BINS, _BAR, _RARE, _EXTREMES = 10, 30, 12, 4
 Bin = tuple[int, int, int]  # least, greatest, count
@@ -94,18 +94,13 @@ class Info:
     splits: dict[str, SplitInfo]
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.location}: {counted(self.count, 'sample')}, {human_size(self.bytes)}, labelled with {self.labels}"
-        ]
         label = Schema.from_index(vars(self)).label
-        lines += label.overview()
+        size = f"{counted(self.count, 'sample')}, {human_size(self.bytes)}"
+        lines = [f"{self.location}: {size}, labelled with {self.labels}", *label.overview()]
         for name, split in self.splits.items():
             files = f"{counted(split.shards, f'{split.format} shard')}, {human_size(split.bytes)}"
-            lines += [
-                "",
-                f"{name}: {counted(split.count, 'sample')} in {files}",
-                *(f"  {line}" for line in split.lines(label)),
-            ]
+            lines += ["", f"{name}: {counted(split.count, 'sample')} in {files}"]
+            lines += [f"  {line}" for line in split.lines(label)]
         return "\n".join(lines)
 
 
@@ -168,3 +163,24 @@ def info(location: Location, split: str | None = None, *, storage_options: Stora
     """Describe every split, or one. No shard is read."""
     store = connect(location, storage_options)
     return describe(store, load_index(store), split)
+
+
+def listing(location: Location, split: str | None = None, storage_options: StorageOptions = None) -> Iterator[str]:
+    """Yield a line of JSON for each sample of a split, or of all splits, in stored order."""
+    store = connect(location, storage_options)
+    index = load_index(store)
+    label = index.schema.label
+    for name in chosen_splits(store, index, split):
+        shards = ShardReader.of(store, index, name)
+        for number, sidecar in enumerate(shards.sidecars()):
+            paths = map(json_string, sidecar.cells("path").tolist())
+            labels = map(label.to_json, sidecar.cells(label.name).tolist())
+            place = json_line({"split": name, "shard": shards.shards[number].name})[1:-1]
+            facts = (sidecar[column].tolist() for column in ("row", "height", "width", "format", "image_length"))
+            rows = enumerate(zip(paths, labels, *facts, strict=True), int(shards.starts[number]))
+            for at, (path, keys, row, height, width, image_format, size) in rows:
+                line = (
+                    f'{{"row": {row}, "path": {path}, {keys}, "height": {height}, "width": {width}, '
+                    f'"format": "{FORMAT_NAMES[image_format]}", "bytes": {size}, "index": {at}, {place}}}'
+                )
+                yield printable(line) + "\n"

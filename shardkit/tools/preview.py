@@ -17,8 +17,8 @@ from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
 from shardkit.reading import Dataset, Sample
 from shardkit.runtime.arrays import scattered
 from shardkit.runtime.display import counted, human_size, printable
-from shardkit.runtime.validation import Location, whole_number
-from shardkit.storage import StorageOptions, Store, connect, connect_parent
+from shardkit.runtime.validation import whole_number
+from shardkit.storage import Location, StorageOptions, Store, connect, connect_parent
 from shardkit.tools.info import SplitInfo, Spread, bin_name, describe
 
 _MAX_SAMPLES, _MAX_PIXELS, _MAX_SIDE, _MAX_TEXT, _REJECTS, _RARE = 2000, 100_000, 4000, 500, 50, 40
@@ -53,10 +53,8 @@ def _picture(sample: Sample, data: Dataset) -> tuple[str, str]:
         for field in overlays:
             image, legend = field.drawn_over(image, getattr(sample, field.file))
         file, (image_format, *_) = pixels.encode(image, JPEG if scale < 1 else PNG)
-    return (
-        f'<img alt="" src="data:image/{FORMAT_NAMES[image_format]};base64,{base64.b64encode(file).decode()}">',
-        legend,
-    )
+    source = f"data:image/{FORMAT_NAMES[image_format]};base64,{base64.b64encode(file).decode()}"
+    return f'<img alt="" src="{source}">', legend
 
 
 def _figure(sample: Sample, data: Dataset) -> str:

@@ -10,9 +10,8 @@ from shardkit.dataset.shards import ShardReader
 from shardkit.errors import DatasetError, Fault
 from shardkit.runtime.display import counted, excerpt, human_size
 from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.validation import Location
 from shardkit.schema.sidecar import Sidecar
-from shardkit.storage import StorageOptions, Store, connect
+from shardkit.storage import Location, StorageOptions, Store, connect
 
 _THREADS, _SHOWN = 8, 20
 
@@ -39,16 +38,12 @@ class Verification:
         what = f"{counted(self.samples, 'sample')} in {counted(self.shards, 'shard')} ({human_size(self.bytes)})"
         if self.ok:
             return f"All {what} are whole."
-        lines = [
-            f"{counted(len(self.problems), 'problem')} among {what}:",
-            *(f"  {one}" for one in self.problems[:_SHOWN]),
-        ]
+        lines = [f"{counted(len(self.problems), 'problem')} among {what}:"]
+        lines += [f"  {one}" for one in self.problems[:_SHOWN]]
         if len(self.problems) > _SHOWN:
             lines.append("  and more; --json lists them all.")
-        lines.append(
-            "Restore bad files from a copy, or repeat `write` with --overwrite, or `index` for adopted shards."
-        )
-        return "\n".join(lines)
+        advice = "Restore bad files from a copy, or repeat `write` with --overwrite, or `index` for adopted shards."
+        return "\n".join([*lines, advice])
 
 
 def _damaged_record(shards: ShardReader, sidecar: Sidecar) -> Problem:
@@ -84,9 +79,8 @@ def _check(store: Store, index: Index, stop: threading.Event, shard: Shard) -> P
         if isinstance(size, Fault) or store.checksum(shard.name, size, stop) != shard.packed_crc32c:
             return Problem(store.locate(shard.name), None, "it is missing or has changed; its unpacked copy is whole")
     if len(sidecar) != shard.count:
-        return Problem(
-            store.locate(INDEX_FILE), None, f"{shard.name} has {len(sidecar):,} samples, not {shard.count:,}"
-        )
+        counts = f"{len(sidecar):,} samples, not {shard.count:,}"
+        return Problem(store.locate(INDEX_FILE), None, f"{shard.name} has {counts}")
     # The index has no checksum of its own, but it must know every character and class.
     if unknown := {value for field in index.schema.fields for value in field.without_ids(sidecar)}:
         return Problem(store.locate(INDEX_FILE), None, f"it lacks {excerpt(min(unknown))}, which {shard.name} has")

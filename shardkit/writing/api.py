@@ -7,21 +7,20 @@ from typing import Any, Unpack
 
 from shardkit.errors import OutputError, UsageError, WorkerError
 from shardkit.images.depth import WhiteLevel
-from shardkit.images.mask_rule import MaskRule
-from shardkit.runtime.pool import Pool
-from shardkit.runtime.validation import Location, check_encoding, check_split, one_of, tolerated_rejects, whole_number
+from shardkit.images.recipe import MaskRule
+from shardkit.runtime.validation import check_encoding, check_split, one_of, tolerated_rejects, whole_number
+from shardkit.runtime.workers import Pool
 from shardkit.sources import reading
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.sources.spool import Spool
-from shardkit.storage import StorageOptions, connect, lease
+from shardkit.storage import Location, StorageOptions, connect, lease
 from shardkit.writing import gather
 from shardkit.writing.commit import Output, refuse_occupied
-from shardkit.writing.execute import execute
-from shardkit.writing.plan import make_plan, starting_point
-from shardkit.writing.report import Report
+from shardkit.writing.execute import Report, execute
+from shardkit.writing.plan import StartingPoint, make_plan
 from shardkit.writing.settings import Settings, inherited, splits_of, validated
 
 
@@ -98,7 +97,7 @@ def write(
         fractions, layout, recipe = validated(given, mask_rule, white)
         splits = splits_of(sources, split, fractions)
         settings = Settings(splits, fractions, layout, recipe, overwrite, append, max_bad, quiet)
-        start = starting_point(settings, sources, characters, output.index, str(folder))
+        start = StartingPoint(settings, sources, characters, output.index, str(folder))
         label_options = LabelOptions(characters, None if extend_charset else start.label, charset_encoding, first_id)
         if relabel is not None:
             reading.relabel(sources, relabel, label_options)

@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from shardkit.dataset.index import INDEX_FILE, Index, Run, Split, Swap, offsets_name
-from shardkit.dataset.rejects import rejects_name, write_rejects
+from shardkit.dataset.index import INDEX_FILE, Index, Run, Split, Swap, offsets_name, rejects_name, write_rejects
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
@@ -98,15 +97,7 @@ def _run_of(plan: Plan, spool: Spool, progress: SplitProgress) -> Run:
         fingerprint=plan.fingerprint,
         split=job.split,
         settings=recorded(plan.settings, job.split, [one.manifest for one in spool.manifests]),
-        manifests=[
-            {
-                "name": one.manifest.name,
-                "sha256": one.sha256,
-                "dialect": one.description.dialect,
-                "rows": len(one.positions),
-            }
-            for one in spool.manifests
-        ],
+        manifests=[spooled.to_index() for spooled in spool.manifests],
         roots=[[plan.first_row + origin.first_row, origin.root, origin.drop_prefix] for origin in spool.origins],
         first_row=plan.first_row,
         end_row=plan.first_row + spool.end_row,

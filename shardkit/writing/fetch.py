@@ -1,14 +1,13 @@
 """Read the files of a block's rows, check them, and bring them into the form in which they are stored."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from shardkit.dataset.paths import file_names
 from shardkit.dataset.shards import RecordReader
 from shardkit.errors import FATAL, FatalRow, Fault
-from shardkit.images import jpeg_batches
+from shardkit.images import jpeg
 from shardkit.images.checking import fault_of
 from shardkit.images.common import OTHER, RAW, SHAPE_COLUMNS
 from shardkit.images.recipe import Recipe
@@ -16,7 +15,6 @@ from shardkit.runtime.arrays import Array, interleaved
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.sniffing import Description
-from shardkit.storage import Root
 
 _BLOCK_BYTES = 2_500_000  # enough crops to share NumPy's costs, and fewer than a disk reads ahead
 
@@ -49,21 +47,15 @@ def _one_by_one(block: Block, schema: Schema, recipe: Recipe) -> Iterator[Block]
         block = rest
 
 
-class FileFetcher(NamedTuple):
+class FileFetcher:
     """Gets one manifest's files: from its root or, if it is a dataset, from its shards."""
 
-    schema: Schema
-    root: Root
-    drop_prefix: str | None
-    records: RecordReader | None
-    is_checked: bool  # that dataset's images have passed today's check
-    known_good: tuple[str, ...] = ()  # files by which an outage is told from a missing file
-
-    @classmethod
-    def of(cls, description: Description, schema: Schema) -> "FileFetcher":
+    def __init__(self, description: Description, schema: Schema) -> None:
+        self.schema, self.root, self.drop_prefix = schema, description.root, description.drop_prefix
         dataset = description.manifest.dataset
-        records = dataset.shards.records() if dataset else None
-        return cls(schema, description.root, description.drop_prefix, records, bool(dataset and dataset.is_checked))
+        self.records = dataset.shards.records() if dataset else None
+        self.is_checked = dataset and dataset.is_checked  # its images have passed today's check
+        self.known_good: list[str] = []  # files by which an outage is told from a missing file
 
     def checked(self, block: Block, recipe: Recipe) -> Iterator[Block]:
         """Yield all rows, in any order, in blocks of bounded size. Good ones have their files as they are stored."""
@@ -73,7 +65,7 @@ class FileFetcher(NamedTuple):
             if not (good := fetched.good()):
                 continue
             if not self.records:
-                good.set_shapes(jpeg_batches.cleared(good.files["image"]))
+                good.set_shapes(jpeg.cleared(good.files["image"]))
             is_ready = recipe.keeps(*(good.numbers[name] for name in SHAPE_COLUMNS)) & (not self.schema.file_fields)
             others = good.where(~is_ready)
             yield good.where(is_ready)

@@ -1,14 +1,11 @@
 """What all tasks for one split share."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array, scramble
-from shardkit.schema.field import Schema
-from shardkit.storage import PRIVATE, Store
+from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
+from shardkit.writing.plan import Plan
 from shardkit.writing.settings import Layout
 
 KEY_END = 2**64
@@ -28,20 +25,13 @@ def count_below(keys: Array, key: int) -> int:
     return len(keys) if key >= KEY_END else int(np.searchsorted(keys, np.uint64(key)))
 
 
-class Job(NamedTuple):
-    lease: Lease
-    split: str
-    layout: Layout
-    recipe: Recipe
-    image_extension: str
-    first_row: int
-    first_shard: int  # the split has this many already
-    schema: Schema
-    is_staged: bool  # shards wait in the work folder for a swap
-
-    @property
-    def out(self) -> Store:
-        return self.lease.store
+class Job:
+    def __init__(self, plan: Plan, lease: Lease, split: str) -> None:
+        self.lease, self.out, self.split, self.schema = lease, lease.store, split, plan.base.schema
+        self.layout, self.recipe = plan.settings.layout, plan.settings.recipe
+        self.first_row, self.is_staged = plan.first_row, plan.is_staged
+        self.first_shard = len(plan.base.shards(split))
+        self.image_extension = plan.base.splits[split].image_extension if self.first_shard else ""
 
     def work(self, name: str) -> str:
         return f"{work_folder(self.split)}/{name}"

@@ -24,9 +24,7 @@ from shardkit.writing.fetch import FileFetcher, stop_if_fatal
 from shardkit.writing.job import Job, order_keys
 
 # A receipt has one of these for each row, in key order. A reject has a fault and no item.
-RECEIPT = np.dtype(
-    [("offset", "<u8"), ("position", "<u4"), ("record_size", "<u4"), ("item_size", "<u4"), ("fault", "u1")]
-)
+RECEIPT = np.dtype([("offset", "<u8"), ("position", "<u4"), ("length", "<u4"), ("item_length", "<u4"), ("fault", "u1")])
 _SECTION_BYTES = 32_000_000
 
 
@@ -93,18 +91,18 @@ class _PartWriter:
             return
         records, receipt = _frame(self._job, good), _receipt_of(good)
         packed = _pack(good, self._job.schema)
-        receipt["record_size"] = good.numbers["length"]
-        receipt["item_size"] = good.numbers["length"] + lengths(packed)
+        receipt["length"] = good.numbers["length"]
+        receipt["item_length"] = good.numbers["length"] + lengths(packed)
         self._waiting.append(receipt)
         self._records += records
         self._packed += packed
-        if sum(int(one["item_size"].sum()) for one in self._waiting) > _SECTION_BYTES:
+        if sum(int(one["item_length"].sum()) for one in self._waiting) > _SECTION_BYTES:
             self._write_section()
 
     def _write_section(self) -> None:
         receipt = np.concatenate(self._waiting)
         order = np.argsort(order_keys(receipt["position"], self._job.layout))
-        edges = bounds(receipt["item_size"][order])
+        edges = bounds(receipt["item_length"][order])
         receipt["offset"][order] = self._file.size + edges[:-1]
         for piece in cache_sized(len(order), int(edges[-1])):
             chosen = order[piece].tolist()

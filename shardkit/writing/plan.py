@@ -14,14 +14,22 @@ from shardkit.sources.spool import Spool
 from shardkit.writing.settings import Settings, refuse_unlike
 
 
-class StartingPoint(NamedTuple):
+class StartingPoint:
     """What a run builds on. It is known before any row is read."""
 
-    out: str
-    existing: Index | None  # the dataset that is there now
-    kept: Index | None  # what of it stays
-    label: Field | None  # whose ids must stay
-    charset: Charset | None
+    def __init__(
+        self, settings: Settings, manifests: list[Manifest], charset: Charset | None, existing: Index | None, out: str
+    ) -> None:
+        if existing and existing.is_adopted:
+            raise OutputError(f"{out} holds shards that others wrote, which stay as they are. Choose another OUT.")
+        if existing and settings.append:
+            refuse_unlike(settings, existing)
+        self.out, self.existing, self.charset = out, existing, charset
+        self.kept = existing.without(settings.splits) if existing and not settings.append else existing
+        # The ids that must stay are the dataset's or a charset's, or else those of a dataset that is copied.
+        label = self.kept.schema.label if self.kept else None
+        copied = (one.dataset.index.schema.label for one in manifests if one.dataset)
+        self.label = charset.field(label) if charset else label or next(copied, None)
 
 
 class Plan(NamedTuple):
@@ -31,24 +39,6 @@ class Plan(NamedTuple):
     first_row: int
     is_staged: bool  # it replaces splits, so its files wait aside until all are there
     finished: list[Run]  # where the dataset holds this very run already, and nothing is left to do
-
-
-def starting_point(
-    settings: Settings, manifests: list[Manifest], charset: Charset | None, existing: Index | None, out: str
-) -> StartingPoint:
-    """The ids that must stay are the dataset's or a charset's, or else those of a dataset that is copied."""
-    kept = existing
-    if existing and existing.is_adopted:
-        raise OutputError(f"{out} holds shards that others wrote, which stay as they are. Choose another OUT.")
-    if existing and settings.append:
-        refuse_unlike(settings, existing)
-    elif existing:
-        kept = existing.without(settings.splits)
-    label = kept.schema.label if kept else None
-    if charset:
-        label = charset.field(label)
-    copied = (one.dataset.index.schema.label for one in manifests if one.dataset)
-    return StartingPoint(out, existing, kept, label or next(copied, None), charset)
 
 
 def _schema(stored: Field | None, stats: list[LabelStats]) -> Schema:

@@ -1,7 +1,6 @@
 """How far a split has come: what an interrupted attempt left that this one can keep, and what this one has added."""
 
 import json
-import logging
 import re
 from contextlib import suppress
 from itertools import takewhile
@@ -15,6 +14,7 @@ from shardkit.errors import Fault, OutputError
 from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array
+from shardkit.runtime.display import logger
 from shardkit.sources.rejects import all_bad_rows
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE, Store
@@ -27,7 +27,6 @@ from shardkit.writing.plan import Plan
 from shardkit.writing.schedule import Schedule
 from shardkit.writing.splits import SplitRows
 
-logger = logging.getLogger("shardkit")
 _STATE = "run.json"
 
 
@@ -73,22 +72,10 @@ class SplitProgress:
     schedule: Schedule
 
     def __init__(self, plan: Plan, lease: Lease, existing: Index | None, rows: SplitRows) -> None:
-        base, settings, split = plan.base, plan.settings, rows.split
-        self.rows, self._out, self._overwrite = rows, lease.store, settings.overwrite
-        self.job = Job(
-            lease=lease,
-            split=split,
-            layout=settings.layout,
-            recipe=settings.recipe,
-            image_extension=base.splits[split].image_extension if split in base.splits else "",
-            first_row=plan.first_row,
-            first_shard=len(base.shards(split)),
-            schema=base.schema,
-            is_staged=plan.is_staged,
-        )
-        self._identity = RunIdentity(
-            plan.fingerprint, plan.is_staged, base.next_row, base.schema.to_index(), __version__, CHECK_VERSION
-        )
+        base, split = plan.base, rows.split
+        self.rows, self.job = rows, Job(plan, lease, split)
+        self._out, self._overwrite, ids = lease.store, plan.settings.overwrite, base.schema.to_index()
+        self._identity = RunIdentity(plan.fingerprint, plan.is_staged, base.next_row, ids, __version__, CHECK_VERSION)
         self._indexed = set(existing.files(split)) if existing else set()
         self.groups: list[FinishedGroup] = []  # an unbroken series, which grows until it has all of the split's rows
         self.parts: set[str] = set()  # that an earlier attempt made
@@ -105,22 +92,18 @@ class SplitProgress:
             self._before_starting_afresh(state, existing.runs_of(split) if existing else [])
 
     def _before_starting_afresh(self, state: SavedState | None, runs: list[Run]) -> None:
-        if state and state.identity.fingerprint == self._identity.fingerprint:
-            is_outdated = state.identity.next_row not in (run.first_row for run in runs)  # else it was committed
-        elif not state and self._out.exists(self.job.work(_STATE)):
-            is_outdated = True
-        else:
-            is_outdated = False
-            has_shards = set(self._own_unindexed()) & set(self._out.list())
-            if has_shards and not self.job.first_shard:
+        is_this_run = state and state.identity.fingerprint == self._identity.fingerprint
+        if is_this_run or (not state and self._out.exists(self.job.work(_STATE))):
+            was_committed = state and state.identity.next_row in (run.first_row for run in runs)
+            if not was_committed:
+                logger.warning("Starting afresh: the dataset or shardkit has changed since this run was interrupted")
+        elif set(self._own_unindexed()) & set(self._out.list()):
+            if not self.job.first_shard:
                 raise OutputError(
                     f"{self._out} holds shards of split '{self.job.split}' from an unfinished run with other "
                     "manifests or options. Repeat that command to finish it, or give --overwrite to discard it."
                 )
-            if has_shards:
-                logger.warning("Discarding the shards of another append, which was never finished")
-        if is_outdated:
-            logger.warning("Starting afresh: the dataset or shardkit has changed since this run was interrupted")
+            logger.warning("Discarding the shards of another append, which was never finished")
 
     @property
     def shards(self) -> list[Shard]:
@@ -171,8 +154,8 @@ class SplitProgress:
         if saved and saved.white_level not in (None, recipe.white.value):  # images have been mended, and need another
             saved = None
         self.schedule = saved.schedule if saved else schedule
-        extension = self.job.image_extension or self.schedule.image_extension
-        self.job = job = self.job._replace(recipe=recipe, image_extension=extension)
+        job = self.job
+        job.recipe, job.image_extension = recipe, job.image_extension or self.schedule.image_extension
         if saved:
             self._restore(spool, fetchers)
         else:

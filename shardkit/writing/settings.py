@@ -12,8 +12,7 @@ from shardkit.formats import FORMATS
 from shardkit.images import STORES
 from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.depth import WhiteLevel
-from shardkit.images.mask_rule import MaskRule
-from shardkit.images.recipe import Recipe
+from shardkit.images.recipe import MaskRule, Recipe
 from shardkit.runtime.validation import check_split, one_of, parse_bytes, parse_size, whole_number
 from shardkit.sources.manifest import Manifest
 

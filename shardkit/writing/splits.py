@@ -1,6 +1,5 @@
 """Which split each row of a run goes to, and which rows a dataset holds already."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,14 +11,13 @@ from shardkit.dataset.paths import Origin, by_origin, canonical
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import Array, hashes, scramble
-from shardkit.runtime.display import excerpt
+from shardkit.runtime.display import excerpt, logger
 from shardkit.schema.block import Block, PackedTexts
 from shardkit.schema.field import FileField
 from shardkit.sources.spool import Spool
 from shardkit.storage import Store
 from shardkit.writing.settings import Settings
 
-logger = logging.getLogger("shardkit")
 _LEFT_OUT = 128  # added to the number of a row's split
 
 

@@ -4,7 +4,6 @@ Few runs have a deep image, so a run starts without a level. The first such imag
 images are searched, and the run goes on from where it was: nothing that it had stored was deep.
 """
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,16 +15,15 @@ from shardkit.images.checking import needed_level
 from shardkit.images.common import OTHER
 from shardkit.images.depth import FULL_RANGE, WhiteLevel, common_level
 from shardkit.runtime.arrays import Array
-from shardkit.runtime.pool import Call, Pool
+from shardkit.runtime.display import logger
 from shardkit.runtime.progress import ProgressBar
+from shardkit.runtime.workers import Call, Pool
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.rejects import place_of
 from shardkit.sources.spool import Spool
 from shardkit.writing.fetch import FileFetcher
-
-logger = logging.getLogger("shardkit")
 
 _TASK_ROWS = 512
 _SECONDS_A_ROW = 0.002
@@ -63,7 +61,7 @@ class WhiteLevelSearch:
         self, spool: Spool, schema: Schema, is_chosen: Array, pool: Pool, quiet: bool, level: float | None
     ) -> None:
         self._spool, self._is_chosen, self._pool, self._quiet = spool, is_chosen, pool, quiet
-        self._fetchers = [FileFetcher.of(one.description, schema) for one in spool.manifests]
+        self._fetchers = [FileFetcher(one.description, schema) for one in spool.manifests]
         self.level = self._datasets_level = level
         self._firsts: dict[float, int] = {}  # by level, the position of the first row that needs it
 

@@ -17,7 +17,7 @@ from odd_images import chunk
 from shardkit.errors import Fault, TooManyRejects, UnclearDepth, UsageError
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.recipe import Recipe
-from shardkit.writing import cutting, schedule
+from shardkit.writing import gather, schedule
 
 RAMP = np.linspace(0, 1, 4096).reshape(32, 128)
 CLASSES = np.tile(np.arange(4), (4, 1))
@@ -197,7 +197,7 @@ def test_a_refusal_names_the_image_that_stands_out(tmp_path, out):
 @pytest.mark.parametrize("mended", [1000, 4000])
 def test_a_resumed_run_has_the_level_of_the_images_as_they_are_now(tmp_path, out, monkeypatch, mended):
     monkeypatch.setattr(schedule, "ROUND_ROWS", 5)
-    monkeypatch.setattr(cutting, "_TASK_SHARDS", 1)
+    monkeypatch.setattr(gather, "_TASK_SHARDS", 1)
     options = {"shard_size": 3, "shuffle": False, "workers": 1, "max_bad": 0}
     with pytest.raises(TooManyRejects):
         write(listed(tmp_path, [ramp(300)] * 18 + [ramp(2000), b""]), out, **options)

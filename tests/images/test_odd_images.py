@@ -16,7 +16,7 @@ import shardkit
 from helpers import encoded, lay, pixels, rejects, write
 from odd_images import chunk, odd_jpeg, odd_png
 from shardkit.errors import BadImage, Fault
-from shardkit.images import jpeg, jpeg_batches
+from shardkit.images import jpeg
 from shardkit.images.common import JPEG
 from shardkit.images.recipe import Recipe
 
@@ -95,9 +95,7 @@ def test_a_batch_clears_only_files_that_the_single_check_passes_unchanged():
     files += [files[0][:size] for size in range(40)]
     pick.shuffle(files)
     cleared = [
-        (data, shape)
-        for data, shape in zip(files, jpeg_batches.cleared(files).tolist(), strict=True)
-        if shape[0] == JPEG
+        (data, shape) for data, shape in zip(files, jpeg.cleared(files).tolist(), strict=True) if shape[0] == JPEG
     ]
     assert len(cleared) > 100
     assert [jpeg.check(data) for data, _ in cleared] == cleared

@@ -10,13 +10,12 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import shardkit
 from helpers import children, indices, is_alive, script, tree, wait_until, write
 from shardkit.errors import TransformError, UsageError, WorkerError
-from shardkit.loading import cache
+from shardkit.loading import fetcher
 
 LIGHT = {"fields": None, "size": (8, 16)}
 WORKER = "shardkit.runtime.workers"
@@ -298,11 +297,11 @@ def test_the_disk_cache_is_used_and_bounded(many, slow_store, tmp_path, share):
     expected = by_index(first := remote.batches(256, **options))
     first.close()
     chunk = wait_until(lambda: next(tmp_path.rglob("1"), None))
-    chunk.write_bytes(bytes(cache.CHUNK + 4))
+    chunk.write_bytes(bytes(fetcher.CHUNK + 4))
     loader = remote.batches(256, **options)
     server.counts()
     assert by_index(loader) == expected
-    assert share < 1 or server.counts()["bytes"] <= 2 * cache.CHUNK
+    assert share < 1 or server.counts()["bytes"] <= 2 * fetcher.CHUNK
     loader.close()
     assert min(limit, many[1]) * 0.9 < sum(map(len, tree(tmp_path).values())) <= limit + 20
 

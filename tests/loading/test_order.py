@@ -4,8 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 from shardkit.errors import UsageError
 from shardkit.loading.sampler import Order, apportion, permute, rank_slice

@@ -11,7 +11,7 @@ import pytest
 from helpers import wait_until
 from shardkit.errors import WorkerError
 from shardkit.runtime import machine
-from shardkit.runtime.pool import Pool
+from shardkit.runtime.workers import Pool
 
 # The task stops the driver, so that its long answer fills the socket, and is ended by an alarm while it waits there.
 TASKS = """
@@ -26,7 +26,7 @@ DRIVER = """
 import time
 from functools import partial
 from shardkit import ShardkitError
-from shardkit.runtime.pool import Pool
+from shardkit.runtime.workers import Pool
 from tasks import die_while_answering
 
 try:

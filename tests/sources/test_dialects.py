@@ -7,8 +7,7 @@ import json
 import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from helpers import GOOD_IMAGES, contents, lay, read
 from shardkit.errors import Fault, ManifestError, ShardkitError

@@ -16,7 +16,7 @@ from helpers import cli, contents, make_corpus, rejects, shard_files, tree, wait
 from servers import PASSWORD, free_port
 from shardkit.errors import Fault, StorageError
 from shardkit.runtime.redaction import redact
-from shardkit.storage import LocalStore, connect, disk, window
+from shardkit.storage import LocalStore, connect, local, window
 
 
 def roots(server):
@@ -262,14 +262,14 @@ def test_bytes_in_flight_are_bounded_when_sizes_jump(monkeypatch):
 
 
 def test_concurrency_follows_the_latency_of_a_local_path(corpus, monkeypatch):
-    threads, read = set(), disk.read_file
+    threads, read = set(), local.read_file
 
     def slow(*arguments):
         threads.add(threading.get_ident())
         time.sleep(0.01)
         return read(*arguments)
 
-    monkeypatch.setattr(disk, "read_file", slow)
+    monkeypatch.setattr(local, "read_file", slow)
     found = dict(LocalStore(str(corpus.root)).read([path for path, _ in corpus.rows]))
     assert found == {row: corpus.image(row) for row in range(300)}
     assert len(threads) > 30
@@ -282,10 +282,10 @@ def test_a_mount_that_goes_away(slow_mount, tmp_path, out, end, monkeypatch):
     write(corpus.manifest, tmp_path / "expected")
     monkeypatch.setenv("SHARDKIT_RETRY_SECONDS", "0.3")
     monkeypatch.setattr("shardkit.storage.local._SILENT_SECONDS", 1)
-    read, calls = disk.read_file, []
+    read, calls = local.read_file, []
     with slow_mount(corpus.root, 2) as (point, server), monkeypatch.context() as patch:
         patch.setattr(
-            disk,
+            local,
             "read_file",
             lambda *given: calls.append(len(calls) == 100 and server.send_signal(end)) or read(*given),
         )

@@ -15,7 +15,7 @@ import shardkit
 from helpers import COMMAND, cli, contents, crashing, is_alive, lay, make_corpus, tree, wait_until, write
 from shardkit.errors import DatasetError, OutputError, TooManyRejects
 from shardkit.storage import LocalStore, connect, lease
-from shardkit.writing import cutting, parts, schedule
+from shardkit.writing import gather, parts, schedule
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_a_full_disk(large, tmp_path):
 @pytest.fixture
 def small_rounds(monkeypatch):
     monkeypatch.setattr(schedule, "ROUND_ROWS", 15)
-    monkeypatch.setattr(cutting, "_TASK_SHARDS", 1)
+    monkeypatch.setattr(gather, "_TASK_SHARDS", 1)
 
 
 @pytest.mark.slow

@@ -5,8 +5,7 @@ import os
 import shutil
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import shardkit
 from helpers import (
@@ -23,7 +22,7 @@ from helpers import (
     write,
 )
 from shardkit.errors import DatasetError, ManifestError, OutputError, TooManyRejects, UsageError
-from shardkit.writing import cutting, fetch, gather, parts, schedule
+from shardkit.writing import fetch, gather, parts, schedule
 
 
 def record_sizes(out):
@@ -77,8 +76,8 @@ def test_counts_sizes_and_bytes_are_exact(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(schedule, "ROUND_ROWS", round_rows)
         patch.setattr(schedule, "TASK_ROWS", task_rows)
-        patch.setattr(cutting, "_SLICE_ROWS", 7)
-        patch.setattr(cutting, "_TASK_SHARDS", 2)
+        patch.setattr(gather, "_SLICE_ROWS", 7)
+        patch.setattr(gather, "_TASK_SHARDS", 2)
         patch.setattr(fetch, "_BLOCK_BYTES", 2000)
         patch.setattr(parts, "_SECTION_BYTES", 5000)
         patch.setattr(gather, "_DISK_WINDOW_BYTES", 6000)

@@ -8,6 +8,7 @@ from shardkit.errors import ManifestError
 from shardkit.runtime.display import excerpt
 from shardkit.runtime.names import IMAGE_NAME
 from shardkit.sources.options import Parsing
+from shardkit.sources.readers.lines import most
 
 PATH_HEADING = re.compile(
     r'(?i)["# ]*(?:image|img|file|picture|crop|filename|fpath)?[ _-]?(?:file|img)?[ _-]?(?:name|path|id|url)?s?"?'
@@ -33,8 +34,7 @@ class ColumnHead(NamedTuple):
 
     @property
     def names_images(self) -> bool:
-        filled = [cell for cell in self.cells if cell.strip()]
-        return 2 * sum(bool(IMAGE_NAME.search(cell.strip())) for cell in filled) > len(filled)
+        return most([cell.strip() for cell in self.cells if cell.strip()], IMAGE_NAME.search)
 
 
 def _titles(columns: list[ColumnHead], positions: Sequence[int]) -> str:
@@ -92,9 +92,8 @@ def choose(name: str, columns: list[ColumnHead], parsing: Parsing) -> ColumnChoi
             "If a column does label the whole image, give --label-column."
         )
     # pandas saves its row numbers under no heading.
-    likely = [
-        at for at in others if at not in headed(_NEVER, others) and (columns[at].heading or not columns[path].heading)
-    ]
+    named = [at for at in others if columns[at].heading or not columns[path].heading]
+    likely = [at for at in named if at not in headed(_NEVER, named)]
     masks = [at for at in likely if columns[at].names_images and _MASK.search(columns[at].heading)]
     known = sorted({*headed(_TEXT, likely), *headed(_LABEL, likely), *masks})
     blank = [path + 1] if not others and path + 1 < len(columns) else []
@@ -102,9 +101,6 @@ def choose(name: str, columns: list[ColumnHead], parsing: Parsing) -> ColumnChoi
     ignored = [at for at in others if at != label]
     path_name, label_name = (excerpt(columns[at].heading) if columns[at].heading else at + 1 for at in (path, label))
     description = f"the path in column {path_name}, the label in column {label_name}"
-    return ColumnChoice(
-        path,
-        label,
-        "text" if headed(_TEXT, [label]) else None,
-        description + (f"; not used: {_titles(columns, ignored)}" if ignored else ""),
-    )
+    if ignored:
+        description += f"; not used: {_titles(columns, ignored)}"
+    return ColumnChoice(path, label, "text" if headed(_TEXT, [label]) else None, description)

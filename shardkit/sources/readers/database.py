@@ -2,8 +2,6 @@
 
 from itertools import islice
 
-import numpy as np
-
 from shardkit.errors import Fault, ManifestError
 from shardkit.schema.block import Block
 from shardkit.sources.readers import RowStream
@@ -13,25 +11,15 @@ from shardkit.storage.lmdb import LmdbFiles
 _BLOCK = 16384
 
 
-def _keys(kind: str, numbers: range) -> list[str]:
-    """Spell many keys at once, in a third of the time that formatting each one takes."""
-    keys = np.tile(np.frombuffer(f"{kind}-000000000 ".encode(), np.uint8), (len(numbers), 1))
-    rest = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
-    for digit in range(2, 11):
-        rest, last = np.divmod(rest, 10)
-        keys[:, -digit] += last.astype(np.uint8)
-    return keys.tobytes().decode().split()
-
-
 def _block(files: LmdbFiles, numbers: range, encoding: str) -> Block:
-    block = Block.of(_keys("image", numbers), [], numbers)
+    block = Block.of([f"image-{number:09d}" for number in numbers], [], numbers)
     with files.transaction() as transaction:
         cursor = transaction.cursor()
         # Stepping from key to key is twice as fast as looking each one up.
         found = cursor.set_key(b"label-%09d" % numbers[0])
         labels = list(islice(cursor.iternext(keys=False), len(numbers))) if found else []
         if cursor.key() != b"label-%09d" % numbers[-1] or len(labels) < len(numbers):
-            labels = [transaction.get(key.encode()) for key in _keys("label", numbers)]
+            labels = [transaction.get(b"label-%09d" % number) for number in numbers]
             block.reject([at for at, label in enumerate(labels) if label is None], Fault.NO_LABEL)
     if block.faults.all():
         raise ManifestError(f"{files} has no labels from label-{numbers[0]:09d} on, though num-samples counts them.")

@@ -5,7 +5,7 @@ import gzip
 import hashlib
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -149,3 +149,8 @@ def _tidy(line: int, text: str) -> Lines:
         text = text.replace("\r\n", "\n").replace("\r\n", "\n")
     # Files that were joined with `cat` keep each one's byte order mark.
     return Lines(line, occurrences("\n", text), text.replace("\n\ufeff", "\n").removeprefix("\ufeff"))
+
+
+def most(texts: Collection[str], test: Callable[[str], object]) -> bool:
+    """Sniffing goes by the majority, since any file may have a few bad rows."""
+    return 2 * sum(bool(test(text)) for text in texts) > len(texts)

@@ -10,9 +10,9 @@ from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream, tables
 from shardkit.sources.readers.columns import NOT_CROPS, PATH_HEADING
-from shardkit.sources.readers.lines import BLANK, Head, TextFile
+from shardkit.sources.readers.lines import BLANK, Head, TextFile, most
 from shardkit.sources.readers.patterns import PATTERNS
-from shardkit.sources.readers.quoting import TABLE_DIALECTS
+from shardkit.sources.readers.tables import TABLE_DIALECTS
 
 _TITLE_LINES = 3
 _SELF_EVIDENT = ("mjsynth", "icdar", "mlt", "iam", "mxnet", "cute80")  # tried in this order, before any table
@@ -72,9 +72,7 @@ def _detect(name: str, stem: str, head: Head, parsing: Parsing) -> str:
         if separator := tables.separator_of(head, among):
             return separator
         raise _unreadable(name, head)
-    if not head.with_image and 2 * sum(map(bool, map(_COORDINATES.match, head.by_number.values()))) > len(
-        head.by_number
-    ):
+    if not head.with_image and most(head.by_number.values(), _COORDINATES.match):
         raise _unreadable(name, head)
     special = list(_SELF_EVIDENT)
     if stem.endswith("words_gt"):  # nothing in the rows of COCO-Text tells them from any other table of ids

@@ -1,8 +1,8 @@
-"""Manifests whose rows are records with named keys: JSON Lines and Parquet."""
+"""Manifests of records with named keys: JSON Lines, JSON and Parquet. Each is streamed, and takes little memory."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from operator import attrgetter, itemgetter
@@ -12,11 +12,12 @@ import msgspec
 
 from shardkit.errors import Fault, ManifestError, MissingExtra
 from shardkit.runtime.display import excerpt
+from shardkit.runtime.names import IMAGE_EXTENSION
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import NOT_CROPS, ColumnChoice, ColumnHead, choose
-from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, Lines, whole_lines
+from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, MAX_LINE, Lines, TextFile, whole_lines
 
 # Numbers stay as they were typed.
 AS_TYPED: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda name: None}
@@ -24,6 +25,10 @@ JSON = json.JSONDecoder(**AS_TYPED)
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
 Pair = tuple[Any, Any]
+_CUTS_TRIED = 8
+_DATA_LIST = re.compile(r'"data_list"\s*:\s*\[')
+_DETECTION = re.compile(r'"(?:imgToAnns|anns|annotations|categories|polygons?|bbox)"\s*:|"text(?:det|spotting)"')
+_PAIRS = json.JSONDecoder(**AS_TYPED, object_pairs_hook=tuple)  # keeps repeated keys
 
 
 def _label(value: Any) -> str | None:
@@ -32,7 +37,7 @@ def _label(value: Any) -> str | None:
     return str(value) if type(value) in (str, int) else None
 
 
-def block_of(pairs: Sequence[Pair], numbers: Sequence[int]) -> Block:
+def _block_of(pairs: Sequence[Pair], numbers: Sequence[int]) -> Block:
     """Make rows of paths and labels that may be anything."""
     block = Block.of(list(map(itemgetter(0), pairs)), list(map(itemgetter(1), pairs)), numbers)
     if set(map(type, chain(block.paths, block.labels))) == {str}:
@@ -50,7 +55,7 @@ def block_of(pairs: Sequence[Pair], numbers: Sequence[int]) -> Block:
     return block.with_several_paths(several).storable()
 
 
-def parsed(text: str) -> Any:
+def _parsed(text: str) -> Any:
     with suppress(*INVALID):
         return JSON.decode(text)
     return None
@@ -86,7 +91,7 @@ class RecordKeys:
         return list(map(attrgetter("path"), records)), list(map(str, map(attrgetter("label"), records)))
 
 
-def sniff_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Parsing) -> RowStream:
+def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Parsing) -> RowStream:
     keys = RecordKeys(name, sample, parsing)
     decoder = msgspec.json.Decoder(keys.kind)
 
@@ -95,7 +100,7 @@ def sniff_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Par
             if len(records := decoder.decode_lines(lines.text)) == lines.size:
                 return Block.of(*keys.columns(records), range(lines.first, lines.first + lines.size)).storable()
         filled = {at: line for at, line in enumerate(lines.text.split("\n"), lines.first) if line.strip(BLANK)}
-        return block_of([keys.pair(parsed(line) or line) for line in filled.values()], list(filled))
+        return _block_of([keys.pair(_parsed(line) or line) for line in filled.values()], list(filled))
 
     description = f"JSON Lines, with {keys.choice.description}"
     return RowStream("jsonl", description, map(parse, whole_lines(texts, name)), keys.choice.labels)
@@ -117,8 +122,143 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
         first = 1
         for batch in batches(8192, [keys.path, keys.label]):
             pairs = list(zip(batch[keys.path].to_pylist(), batch[keys.label].to_pylist(), strict=True))
-            yield block_of(pairs, range(first, first + len(pairs)))
+            yield _block_of(pairs, range(first, first + len(pairs)))
             first += len(pairs)
 
     description = f"Parquet, with {keys.choice.description}"
     return RowStream("parquet", description, blocks(), keys.choice.labels, unit="entry")
+
+
+class _Instance(msgspec.Struct, gc=False):
+    text: str
+
+
+class _Crop(msgspec.Struct, gc=False):
+    img_path: str
+    instances: tuple[_Instance]
+
+
+def _entries(
+    name: str, head: str, start: int, texts: Iterator[str], parse: Callable[[str, int], Block]
+) -> Iterator[Block]:
+    """Stream the array or object that opens at `head[start]`, many entries at a time.
+
+    The text is cut at a comma and closed. If that parses, the comma was one between entries.
+    """
+    opening, line, number = head[start], 1 + head.count("\n", 0, start), 1
+    closing, boundary = {"[": ("]", re.compile(r",\s*+\{")), "{": ("}", re.compile(r',\s*+"'))}[opening]
+    waiting = ""
+    for text in chain([head[start + 1 :]], texts):
+        waiting, cut, tries = waiting + text, len(waiting + text), 0
+        while tries < _CUTS_TRIED and (cut := waiting.rfind(",", 0, cut)) > 0:
+            if boundary.match(waiting, cut):
+                tries += 1
+                with suppress(*INVALID):
+                    block = parse(opening + waiting[:cut] + closing, number)
+                    line, waiting = line + waiting.count("\n", 0, cut), waiting[cut + 1 :]
+                    number = int(block.lines[-1]) + 1 if block else number
+                    yield block
+                    break
+        if len(waiting) > 2 * MAX_LINE:
+            break
+    try:
+        waiting = opening + waiting
+        _, end = JSON.raw_decode(waiting)
+        rest = waiting[end:] + "".join(islice(texts, 4))
+        ends_well = re.match(r"\s*[,}]", rest) if head[:start].strip() else not rest.strip()
+        if not ends_well or re.search(r"\}\s*\{", rest):
+            raise json.JSONDecodeError("more follows the end of the document", waiting, end)
+        yield parse(waiting[:end], number)
+    except INVALID as error:
+        place = line + getattr(error, "lineno", 1) - 1
+        raise ManifestError(
+            f"{name}, line {place}: not valid JSON ({getattr(error, 'msg', 'nested too deeply')}), "
+            "or an entry is over the limit of 1 MB."
+        ) from None
+
+
+def _array_parser(
+    kind: Any, columns: Callable[[list[Any]], tuple[list[str], list[str]]], pair: Callable[[Any], Pair]
+) -> Callable[[str, int], Block]:
+    """Regular entries are decoded straight to `kind`, and others one by one."""
+    decoder = msgspec.json.Decoder(list[kind])
+
+    def parse(text: str, first: int) -> Block:
+        with suppress(*INVALID):
+            records = decoder.decode(text)
+            return Block.of(*columns(records), range(first, first + len(records))).storable()
+        pairs = list(map(pair, JSON.decode(text)))
+        return _block_of(pairs, range(first, first + len(pairs)))
+
+    return parse
+
+
+def _crop_columns(crops: list[_Crop]) -> tuple[list[str], list[str]]:
+    return [crop.img_path for crop in crops], [crop.instances[0].text for crop in crops]
+
+
+def _crop_pair(record: Any) -> Pair:
+    match record:
+        case {"img_path": path, "instances": [{"text": label}]}:
+            return path, label
+        case {"img_path": path, "instances": [_, _, *_]}:
+            return path, {}
+        case {"img_path": path}:
+            return path, None
+    return None, record
+
+
+def _parse_pairs(text: str, first: int) -> Block:
+    pairs = _PAIRS.decode(text)
+    return _block_of(pairs, range(first, first + len(pairs)))
+
+
+def _first_entries(head: str, start: int) -> Iterator[Any]:
+    with suppress(*INVALID):
+        while (start := head.find("{", start)) >= 0:
+            record, start = JSON.raw_decode(head, start)
+            yield record
+
+
+def _detect(head: str, sample: list[Any]) -> str:
+    if head.lstrip()[0] == "[":
+        return "json"
+    if re.match(rf'\s*\{{\s*"[^"\n]*{IMAGE_EXTENSION}"\s*:', head):
+        return "doctr"
+    if _DATA_LIST.search(head):
+        return "mmocr"
+    return "jsonl" if any(isinstance(record, dict) for record in sample) else "doctr"
+
+
+def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
+    name, texts = file.name, file.pieces()
+    head = "".join(islice(texts, 3))
+    sample = [_parsed(line) for line in islice(filter(str.strip, head.split("\n")), HEAD_ROWS)]
+    dialect = parsing.dialect or _detect(head, sample)
+    if dialect == "jsonl":
+        pieces = (head[at : at + MAX_LINE // 4] for at in range(0, len(head), MAX_LINE // 4))
+        return _json_lines(name, chain(pieces, texts), sample, parsing)
+    if dialect != "json" and (found := _DETECTION.search(head)):
+        raise ManifestError(f"{name} is a detection file: it has {found[0].rstrip(': ')}. {NOT_CROPS}")
+    opening = {
+        "mmocr": _DATA_LIST,
+        "json": re.compile(r"^\s*\["),
+        "doctr": re.compile(r"^\s*\{(?=\s*\"[^\n]*?\"\s*:\s*[^\[{\s])"),
+    }
+    if not (found := opening[dialect].search(head)):
+        raise ManifestError(
+            f"{name} is JSON, but no list of records, MMOCR file with a data_list, or docTR object of paths and labels."
+        )
+    start, labels, folder = found.end() - 1, "text", None
+    if dialect == "mmocr":
+        parse, description = _array_parser(_Crop, _crop_columns, _crop_pair), "MMOCR's JSON"
+    elif dialect == "doctr":
+        parse, description, folder = _parse_pairs, "docTR's JSON: an object of paths and labels", "images"
+        # Class ids are kept in such an object too, as numbers.
+        labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else ""
+    else:
+        keys = RecordKeys(name, list(islice(_first_entries(head, start), HEAD_ROWS)), parsing)
+        parse, labels = _array_parser(keys.kind, keys.columns, keys.pair), keys.choice.labels or ""
+        description = f"a JSON list, with {keys.choice.description}"
+    blocks = _entries(name, head, start, texts, parse)
+    return RowStream(dialect, description, blocks, labels or None, folder, unit="entry")

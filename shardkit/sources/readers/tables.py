@@ -1,23 +1,199 @@
-"""Find the separator, header and columns of a list that is separated by tabs, commas, semicolons or bars."""
+"""Lists that are separated by tabs, commas, semicolons or bars: their separator, header, columns and quoting."""
 
 import csv
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice, zip_longest
+from typing import NamedTuple
+
+import numpy as np
 
 from shardkit.errors import ManifestError
+from shardkit.runtime.arrays import any_has
+from shardkit.runtime.display import excerpt
 from shardkit.runtime.names import IMAGE_EXTENSION, IMAGE_NAME
+from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
-from shardkit.sources.readers.columns import PATH_HEADING, ColumnHead, choose
-from shardkit.sources.readers.lines import Head, TextFile
-from shardkit.sources.readers.quoting import TABLE_DIALECTS, QuoteEvidence, Table, is_always_quoted, whole_cells
+from shardkit.sources.readers.columns import PATH_HEADING, ColumnChoice, ColumnHead, choose
+from shardkit.sources.readers.lines import Head, Lines, TextFile, occurrences
+from shardkit.sources.readers.patterns import Pattern, with_path_lists, with_paths
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 PATH_LIKE = re.compile(r"[/\\]|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
 _MAX_COLUMNS = 1000
+
+
+class TableDialect(NamedTuple):
+    separators: str  # it has one of these
+    is_quoted: bool
+
+
+TABLE_DIALECTS = {
+    "tab": TableDialect("\t", False),
+    "tsv": TableDialect("\t", True),
+    "comma": TableDialect(",;|", False),
+    "csv": TableDialect(",;|", True),
+}
+_INSIDE = r'[^"\n]*+(?:""[^"\n]*+)*+'
+_QUOTED = rf'"{_INSIDE}(?:\n{_INSIDE}){{0,200}}+"'
+
+
+def _is_always_quoted(lines: list[str], separator: str, column: int) -> bool:
+    before = re.compile(rf"(?:(?: ?{_QUOTED}|[^{separator}]*+)[{separator}]){{{column}}}+ ?+(.)")
+    starts = [found[1] for line in lines if (found := before.match(line))]
+    return starts.count('"') > 0.9 * len(starts)
+
+
+def _unquoted(cells: list[str]) -> list[str]:
+    if not any_has(cells, '"'):
+        return cells
+    return [cell[1:-1].replace('""', '"') if '"' in cell and cell[0] == '"' else cell for cell in cells]
+
+
+def _unquote(block: Block) -> Block:
+    block.cells["label"] = _unquoted(block.labels)
+    return with_paths(block, _unquoted(block.paths))
+
+
+def _whole_cells(pieces: Iterator[Lines]) -> Iterator[Lines]:
+    """Join lines that may end inside a quoted cell to those that follow."""
+    for lines in pieces:
+        for _ in range(4):
+            is_open = '"' in lines.text and occurrences('"', lines.text) % 2
+            if not is_open or (more := next(pieces, None)) is None:
+                break
+            lines = Lines(lines.first, lines.size + more.size, lines.text + more.text)
+        yield lines
+
+
+class Table:
+    """Parses lines of `count` cells, with CSV's quoting or with none."""
+
+    def __init__(self, separator: str, is_spaced: bool, count: int, choice: ColumnChoice) -> None:
+        self.separator, self.is_spaced, self._count, self._choice = separator, is_spaced, count, choice
+        # With two columns and no quoting, the label is the rest of the line.
+        self.takes_rest = separator != "\t" and (count, choice.label) == (2, 1)
+        self._literal = Pattern("", self._line(is_quoted=False), finish=with_path_lists)
+        self._quoted = Pattern("", self._line(is_quoted=True), finish=_unquote)
+
+    def _line(self, is_quoted: bool) -> str:
+        sep = re.escape(self.separator)
+        between = sep + " ?+" if self.is_spaced else sep
+        if is_quoted:
+            cell = label = rf'(?>[^"{sep}\n][^{sep}\n]*+|{_QUOTED}|)'
+            path = rf'[^"{sep}\n][^{sep}\n]*(?<! )|(?!""){_QUOTED}'
+        else:
+            cell, path = rf"[^{sep}\n]*+", rf"[^{sep}\n][^{sep}\n]*(?<! )"
+            label = r"[^\n]*+" if self.takes_rest else cell
+        cells = [cell] * (max(self._choice.path, self._choice.label) + 1)
+        cells[self._choice.path], cells[self._choice.label] = f" *+(?P<path>{path}) *+", f"(?P<label>{label})"
+        further = f"(?:{between}{cell}){{0,{self._count - len(cells)}}}+" if self._count > len(cells) else ""
+        return f"{between.join(cells)}{further}{sep}*+"
+
+    def parse(self, lines: Lines, is_quoted: bool) -> Block:
+        return (self._quoted if is_quoted else self._literal).parse(lines)
+
+    def dialect(self, is_quoted: bool) -> str:
+        fitting = (name for name, one in TABLE_DIALECTS.items() if self.separator in one.separators)
+        return next(name for name in fitting if TABLE_DIALECTS[name].is_quoted == is_quoted)
+
+
+def _cite(lines: Lines, number: int) -> str:
+    line = lines.text.split("\n")[number - lines.first]
+    return f"line {number} ({excerpt(line)})"
+
+
+def _cite_match(lines: Lines, pattern: re.Pattern[str]) -> str:
+    found = pattern.search(lines.text)
+    return _cite(lines, lines.first + lines.text.count("\n", 0, found.start())) if found else ""
+
+
+class QuoteEvidence:
+    """Quotes are CSV's or part of the text, throughout a file. The first line that shows which settles it.
+
+    A bare list has tabs and no header. It has no quoting, unless it `quotes_all` cells of a column.
+    """
+
+    def __init__(self, name: str, table: Table, is_bare_list: bool, quotes_all: bool) -> None:
+        self._name, self._table, self._is_bare_list, self._quotes_all = name, table, is_bare_list, quotes_all
+        self._may_be_quoted = quotes_all or not is_bare_list
+        sep, space = re.escape(table.separator), " " if table.is_spaced else ""
+        # Each starts at a quote, which is what makes searching fast.
+        opening, closing = rf'"(?<![^{sep}\n{space}]")', rf'"(?=[{sep}\n])'
+        needless = rf'[^"{sep},\s](?:[^"{sep},\n]*+(?<! ))'
+        self._opening = re.compile(opening)
+        self._needed = re.compile(rf"{opening}(?!{needless}{closing}){_QUOTED[1:-1]}{closing}")
+        self._needless = re.compile(rf"{opening}{needless}{closing}")
+        self._two_separators = re.compile(rf"{sep}[^{sep}\n]*+{sep}")
+        self._for = self._against = ""  # a line that speaks for CSV's quoting, and one that speaks against it
+
+    def _refuse_swallowed(self, block: Block) -> None:
+        if not any("\n" in label for label in block.labels):
+            return
+        row = re.compile(rf"\n[^\n]*{IMAGE_EXTENSION}{re.escape(self._table.separator)}")
+        for line, label in zip(block.lines, block.labels, strict=True):
+            if row.search(label):
+                raise ManifestError(
+                    f"{self._name}, line {line}: the quoted label {excerpt(label)} holds what look like other rows. "
+                    f"Mend the file or, if its quotes are part of the text, "
+                    f"give --dialect {self._table.dialect(False)}."
+                )
+
+    def _ambiguous(self, contrast: str) -> ManifestError:
+        return ManifestError(
+            f"{self._name}: {self._for} is quoted as by a spreadsheet{contrast}. "
+            f"Give --dialect {self._table.dialect(True)} to take such quotes off, "
+            f"or --dialect {self._table.dialect(False)} to keep every label as typed."
+        )
+
+    def _note(self, lines: Lines) -> Callable[[bool], Block]:
+        """Note what some lines show, and refuse a contradiction. Return a way to get their rows, parsed only once."""
+        parse, has_quote = cache(partial(self._table.parse, lines)), '"' in lines.text
+        if has_quote and self._is_bare_list and not self._against:  # a spreadsheet quotes each cell that has a quote
+            self._against = _cite_match(lines, re.compile(r'\t[^"\t\n]++"'))
+        if has_quote and (self._may_be_quoted or not self._against) and self._opening.search(lines.text):
+            quoted = parse(True)
+            self._refuse_swallowed(quoted)
+            self._for = self._for or _cite_match(lines, self._opening if self._quotes_all else self._needed)
+            if not self._against and not self._quotes_all:
+                self._against = _cite_match(lines, self._needless)
+            if not self._against and quoted.faults.any():
+                only_literal = np.intersect1d(quoted.lines[quoted.faults > 0], parse(False).good().lines)
+                self._against = _cite(lines, only_literal[0]) if len(only_literal) else ""
+        elif self._table.takes_rest and not self._against and self._two_separators.search(lines.text):
+            rows = zip(parse(False).lines, parse(False).labels, strict=True)
+            self._against = next((_cite(lines, line) for line, label in rows if self._table.separator in label), "")
+        if self._may_be_quoted and self._for and self._against:
+            raise self._ambiguous(f", but {self._against} is not")
+        return parse
+
+    def _checked(self, pieces: Iterator[Lines], is_quoted: bool, remarks: list[str]) -> Iterator[Block]:
+        for lines in pieces:
+            yield self._note(lines)(is_quoted)
+        if self._for and not is_quoted and not self._against:
+            raise self._ambiguous(", though tab lists have no quoting")
+        if is_quoted:
+            remarks.append(f"quotes are taken off, as in CSV, going by {self._for}")
+        elif self._against:
+            remarks.append(f"quotes and separators in labels stay as typed, going by {self._against}")
+
+    def settle(self, file: TextFile, start: int, remarks: list[str]) -> tuple[str, Iterator[Block]]:
+        """Read as far as the first evidence. Return the dialect, and the rows, which must not contradict it."""
+        if self._may_be_quoted:
+            for lines in _whole_cells(file.lines(start)):
+                self._note(lines)
+                if self._for or self._against:
+                    break
+            else:  # both readings give the same rows
+                blocks = (self._table.parse(lines, False) for lines in _whole_cells(file.lines(start)))
+                return self._table.dialect(self._table.separator != "\t"), blocks
+        is_quoted = bool(self._for)
+        return self._table.dialect(is_quoted), self._checked(_whole_cells(file.lines(start)), is_quoted, remarks)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -52,9 +228,8 @@ def _header(head: Head, separator: str) -> tuple[list[str], int]:
         is_known = len(filled) > 1 and any(map(PATH_HEADING.fullmatch, filled))
         is_known |= filled[:2] == ["0", "1"]  # as pandas heads columns that have no names
         # Of two lines that could be the header, one with another number of cells is the title.
-        if is_known or (
-            len(filled) > 1 and head.with_image and len(cells) != len(header) and not PATH_LIKE.search(filled[0])
-        ):
+        could_be = len(filled) > 1 and head.with_image and not PATH_LIKE.search(filled[0])
+        if is_known or (could_be and len(cells) != len(header)):
             header, start = cells, number + 1
             if is_known:
                 break
@@ -100,9 +275,8 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
     # Where the header, or else every row, has a space after the separator, it is no part of a label.
     spaced = [head.by_number[start - 1]] if header else lines
     is_spaced = separator != "\t" and all(re.match(rf"[^{separator}]*+[{separator}] ", line) for line in spaced)
-    quotes_paths, quotes_labels = (
-        is_always_quoted(head.with_image or lines, separator, column) for column in (choice.path, choice.label)
-    )
+    quotes_paths = _is_always_quoted(head.with_image or lines, separator, choice.path)
+    quotes_labels = _is_always_quoted(head.with_image or lines, separator, choice.label)
     is_bare_list = separator == "\t" and not header
     quotes_all = quotes_paths or (quotes_labels and not is_bare_list)
     table, remarks = Table(separator, is_spaced, count, choice), head.remarks(start)
@@ -110,7 +284,7 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         dialect, blocks = QuoteEvidence(name, table, is_bare_list, quotes_all).settle(file, start, remarks)
     else:
         dialect = table.dialect(is_quoted)
-        pieces = whole_cells(file.lines(start)) if is_quoted else file.lines(start)
+        pieces = _whole_cells(file.lines(start)) if is_quoted else file.lines(start)
         blocks = (table.parse(piece, is_quoted) for piece in pieces)
     description = f"{SEPARATORS[separator]}-separated, with {choice.description}"
     return RowStream(dialect, description, blocks, choice.labels, remarks=remarks)

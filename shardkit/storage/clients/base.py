@@ -7,7 +7,7 @@ from typing import Any
 import fsspec.asyn
 
 from shardkit.errors import Fault, ShardkitError
-from shardkit.storage.files import Item, Outcomes, Page
+from shardkit.storage.base import Item, Outcomes, Page
 from shardkit.storage.window import Admit, PendingCall, Refused, Window, in_flight
 
 CONNECT_SECONDS, SILENT_SECONDS = 10, 20
@@ -22,9 +22,11 @@ class Client:
     """Methods take paths as `locate` gives them, and raise the library's own errors for `outcome` to judge."""
 
     most_in_flight = 64
+    read_only = ""  # what the store is, if it cannot be written
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
+        self.bulk = self  # another client may be faster at reading
         self._window = Window(self.most_in_flight)
 
     def outcome(self, error: Exception) -> Fault | Exception:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
+from shardkit.storage.base import Page
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
-from shardkit.storage.files import Page
 
 MissingExtra.load("gcsfs", "Reading and writing gs://", "gcs")
 

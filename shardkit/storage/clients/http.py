@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
-from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
+from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client
 from shardkit.storage.window import Admit
 
 aiohttp = MissingExtra.load("aiohttp", "Reading http(s)://", "http")
@@ -29,13 +29,13 @@ async def _session(**options: Any) -> Any:
 
 class HTTPClient(Client):
     most_in_flight = 160
+    read_only = "a web server"
 
     def __init__(self, options: dict[str, Any]) -> None:
         from fsspec.implementations.http import HTTPFileSystem
 
-        super().__init__(
-            HTTPFileSystem(**{"get_client": _session, "encoded": True, "skip_instance_cache": True} | options)
-        )
+        own = {"get_client": _session, "encoded": True, "skip_instance_cache": True}
+        super().__init__(HTTPFileSystem(**own | options))
 
     def outcome(self, error: Exception) -> Fault | Exception:
         is_malformed = isinstance(error, aiohttp.InvalidURL) or (type(error) is ValueError and "URL" in str(error))
@@ -44,9 +44,8 @@ class HTTPClient(Client):
     @asynccontextmanager
     async def _ask(self, method: str, url: str, **headers: str) -> AsyncIterator[Any]:
         session = await self.fs.set_session()
-        options = self.fs.kwargs | {
-            "headers": {**self.fs.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
-        }
+        headers = {**self.fs.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        options = self.fs.kwargs | {"headers": headers}
         async with session.request(method, self.fs.encode_url(url), **options) as answer:
             if answer.status >= 300 and answer.status != 416:
                 text = (await answer.content.read(4096)).lower()
@@ -103,9 +102,3 @@ class HTTPClient(Client):
 
     async def names(self, folder: str) -> list[str]:
         return []
-
-    async def upload(self, local: str, path: str, temporary: str) -> None:
-        raise Fatal("a web server is read-only. Write to a folder, s3://, gs:// or sftp://")
-
-    async def delete(self, path: str) -> None:
-        raise Fatal("a web server is read-only")

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from shardkit.errors import Fault
+from shardkit.storage.base import Item, Outcomes
 from shardkit.storage.clients.base import Client, Fatal, base_names, file_size
-from shardkit.storage.files import Item, Outcomes
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 
@@ -78,6 +78,8 @@ class SerialClient(Client):
 class ArchiveClient(SerialClient):
     """A zip or a tar, read in the order in which its members lie."""
 
+    read_only = "an archive"
+
     @cached_property
     def _members(self) -> dict[str, tuple[int, int | None, Any]]:
         """Each member's offset, size (None unless it is a file) and entry. The library's tar look-up is linear."""
@@ -118,10 +120,8 @@ class ArchiveClient(SerialClient):
         return size, entry
 
     def _open(self, path: str) -> IO[bytes]:
-        file: IO[bytes] = (self.fs.zip.open if hasattr(self.fs, "zip") else self.fs.tar.extractfile)(
-            self._member(path)[1]
-        )
-        return file
+        _, entry = self._member(path)
+        return cast(IO[bytes], self.fs.zip.open(entry) if hasattr(self.fs, "zip") else self.fs.tar.extractfile(entry))
 
     async def size(self, path: str) -> int:
         return self._member(path)[0]
@@ -129,9 +129,3 @@ class ArchiveClient(SerialClient):
     async def names(self, folder: str) -> list[str]:
         prefix = folder + "/"
         return list({name[len(prefix) :].partition("/")[0] for name in self._members if name.startswith(prefix)})
-
-    async def upload(self, local: str, path: str, temporary: str) -> None:
-        raise Fatal("an archive is read-only. Write to a folder, s3://, gs:// or sftp://")
-
-    async def delete(self, path: str) -> None:
-        raise Fatal("an archive is read-only")

@@ -49,11 +49,8 @@ class SFTPClient(Client):
             )
         if isinstance(error, asyncssh.PermissionDenied | ValueError | FileNotFoundError):  # of a key file here
             return Fatal(f"cannot log in: {error}")
-        if (
-            isinstance(error, asyncssh.SFTPConnectionLost | asyncssh.SFTPNoConnection)
-            and self._opening
-            and self._opening.done()
-        ):
+        is_lost = isinstance(error, asyncssh.SFTPConnectionLost | asyncssh.SFTPNoConnection)
+        if is_lost and self._opening and self._opening.done():
             with suppress(Exception):  # the session can die while its connection lives
                 self._opening.result()[0].close()
         return super().outcome(error)

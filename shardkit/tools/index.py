@@ -1,28 +1,40 @@
-"""Make a folder of foreign shards a dataset, by adding sidecars and an index. The shards stay as they are."""
+"""`shardkit index`: write offsets for other tools, and adopt shards that others wrote, which stay as they are."""
 
 import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
-from shardkit.dataset.index import Index, Run, Shard, Split, offsets_name
-from shardkit.dataset.rejects import Reject, rejects_name, write_rejects
-from shardkit.errors import DatasetError, TooManyRejects
+from shardkit.dataset.index import (
+    Index,
+    Reject,
+    Run,
+    Shard,
+    Split,
+    load_index,
+    offsets_name,
+    rejects_name,
+    rejects_of,
+    write_rejects,
+)
+from shardkit.errors import DatasetError, TooManyRejects, UsageError
 from shardkit.images.depth import WhiteLevel, common_level
+from shardkit.runtime.display import counted
 from shardkit.runtime.names import SPLIT_WORD
-from shardkit.runtime.pool import Pool
 from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.validation import tolerated_rejects
+from shardkit.runtime.validation import check_split, one_of, tolerated_rejects, whole_number
+from shardkit.runtime.workers import Pool
+from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import PackedTexts
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import SidecarWriter
-from shardkit.storage import PRIVATE, Store
-from shardkit.tools.indexing.keys import SampleKeys
-from shardkit.tools.indexing.scan import Scan, scan
+from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, lease
+from shardkit.tools.offsets import write_offsets
+from shardkit.tools.scan import SampleKeys, Scan, scan
 
 _SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
 _SPLIT = re.compile(rf"(?i)(?<![a-z])({SPLIT_WORD})(?-i:(?![a-z]))")
@@ -50,8 +62,8 @@ def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None
 
 
 class _Adoption:
-    def __init__(self, store: Store, first: Scan, earlier: Index | None) -> None:
-        self._store, self._first, self._earlier = store, first, earlier
+    def __init__(self, store: Store, first: Scan) -> None:
+        self._store, self._first = store, first
         self._schema, self._stats, self._rows = Schema.of(first.keys.field), first.stats, 0
         self._shards: dict[str, list[Shard]] = {}
         self._rejects: dict[str, list[Reject]] = {}
@@ -106,14 +118,15 @@ class _Adoption:
             rejects_file=listed,
         )
 
-    def finish(self, max_bad: int | str | None, white: WhiteLevel) -> Index:
+    def finish(self, earlier: Index | None, max_bad: int | str | None, white: WhiteLevel) -> Index:
+        """Write the lists of rejects, and return the index. Ids that an earlier adoption gave stay."""
         bad = [reject for own in self._rejects.values() for reject in own]
         if len(bad) > min(tolerated_rejects(max_bad, self._rows), self._rows - 1):
             raise TooManyRejects(
                 f"{len(bad):,} of {self._rows:,} samples are bad, such as this one:\n  {bad[0]}\n"
                 "Check --image-key and --label-key, give --labels none, or allow more with --max-bad."
             )
-        label, earlier = self._schema.label.fitting([self._stats], None), self._earlier
+        label = self._schema.label.fitting([self._stats], None)
         if earlier and earlier.schema.label.description == label.description:
             label = earlier.schema.label
         # The one level at which the loaders read the deep images, if there are any.
@@ -125,7 +138,7 @@ class _Adoption:
         )
 
 
-def shards_to_adopt(store: Store, pattern: str | None, split: str | None, earlier: Index | None) -> dict[str, str]:
+def _shards_to_adopt(store: Store, pattern: str | None, split: str | None, earlier: Index | None) -> dict[str, str]:
     """Return the split of each shard to adopt. Those that were adopted earlier stay, if they are still there."""
     names = {name for name in store.scan() if name[-1] != "/" and name[0] != "."}
     known = {shard.name: own for own in earlier.splits for shard in earlier.shards(own)} if earlier else {}
@@ -134,22 +147,88 @@ def shards_to_adopt(store: Store, pattern: str | None, split: str | None, earlie
     return {name: found[name] for name in sorted(names & found.keys())}
 
 
-def adopt(
-    store: Store,
-    splits: dict[str, str],
-    keys: SampleKeys,
-    max_bad: int | str | None,
-    white: WhiteLevel,
-    workers: int | None,
-    quiet: bool,
-) -> Index:
-    """Write all but the index, and return that. Ids that an earlier adoption gave stay."""
-    adoption, earlier = None, Index.load(store)
+def _adopt(store: Store, splits: dict[str, str], keys: SampleKeys, workers: int | None, quiet: bool) -> _Adoption:
+    """Scan the shards, and write their sidecars and offsets."""
+    adoption = None
     with ProgressBar("Checking the shards", quiet) as bar:
         for found in _scans(store, list(splits), keys, workers):
-            adoption = adoption or _Adoption(store, found, earlier)
+            adoption = adoption or _Adoption(store, found)
             adoption.add(found, splits[found.shard.name])
             bar.update(sum(map(len, found.blocks)))
     if adoption is None:
         raise DatasetError(f"the shards in {store} hold no samples")
-    return adoption.finish(max_bad, white)
+    return adoption
+
+
+@dataclass(frozen=True)
+class Indexed:
+    location: str
+    splits: dict[str, int]
+    rejected: int
+    indexes: dict[str, str]  # each shard's, from the folder
+    keys: dict[str, str | None] | None  # those that were used, if the shards were adopted
+
+    def __str__(self) -> str:
+        lines = []
+        if self.keys:
+            splits = ", ".join(f"{counted(count, 'sample')} as '{name}'" for name, count in self.splits.items())
+            keys = ", ".join(f"{name}: {key!r}" for name, key in self.keys.items() if key)
+            lines.append(f"Adopted {splits}, and changed no shard ({keys}).")
+        if self.keys and self.rejected:
+            lines.append(f"Left out {counted(self.rejected, 'bad sample')}, listed in {PRIVATE}/rejects-*.jsonl.")
+        example = next(iter(self.indexes.values()))
+        lines.append(f"Wrote offsets for {counted(len(self.indexes), 'shard')}, as in {self.location}/{example}")
+        return "\n".join(lines)
+
+
+def _is_begun(store: Store) -> bool:
+    """Say whether shardkit has begun to write shards there."""
+    return any(name.startswith("work-") or name.endswith((".tar.npy", ".tfrecord.npy")) for name in store.list(PRIVATE))
+
+
+def index(
+    location: Location,
+    *,
+    image_key: str | None = None,
+    label_key: str | None = None,
+    path_key: str | None = None,
+    labels: str | None = None,
+    shards: str | None = None,
+    split: str | None = None,
+    max_bad: int | str | None = None,
+    white_level: float | None = None,
+    workers: int | None = None,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
+) -> Indexed:
+    """Write the offsets that DALI and the tfrecord package need. Adopt the shards first, if others wrote them."""
+    one_of("--labels", labels, (None, *FIELD_TYPES, "none"))
+    check_split("train" if split is None else split)
+    tolerated_rejects(max_bad, 0)
+    white = WhiteLevel.given(white_level)
+    workers = None if workers is None else whole_number("--workers", workers, 1)
+    store, keys = connect(location, storage_options), SampleKeys(image_key, label_key, path_key, labels)
+    earlier = Index.load(store)
+    is_ours = not earlier.is_adopted if earlier else _is_begun(store)
+    splits = {} if is_ours else _shards_to_adopt(store, shards, split, earlier)
+    if is_ours and (keys != SampleKeys() or shards or split or white.is_given):
+        raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
+    if not (is_ours or splits):
+        wanted = f"file like {shards!r}" if shards else "TFRecord or tar files; --shards names others"
+        raise DatasetError(f"{store} holds no {wanted}. Folders in it are not searched: index each of them.")
+    if earlier and not is_ours and keys == SampleKeys():
+        keys = SampleKeys(**earlier.runs[0].settings["keys"])
+    with lease.hold(store):
+        if is_ours:
+            dataset = load_index(store)
+            write_offsets(store, dataset)
+        else:
+            dataset = _adopt(store, splits, keys, workers, quiet).finish(Index.load(store), max_bad, white)
+            dataset.save(store)
+    return Indexed(
+        str(store),
+        {name: own.count for name, own in dataset.splits.items()},
+        rejects_of(dataset.runs).total(),
+        {shard.name: offsets_name(shard.name) for own in dataset.splits.values() for shard in own.shards},
+        None if is_ours else dataset.runs[0].settings["keys"],
+    )

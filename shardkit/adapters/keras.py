@@ -1,20 +1,21 @@
-"""A Keras callback that lets a killed `fit` go on with the very next batch."""
+"""Keras callbacks: one lets a killed `fit` go on with the very next batch, and one is `shardkit.watch` for `fit`."""
 
 import json
-import logging
 import os
 import re
 import uuid
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from shardkit.errors import MissingExtra, UsageError
 from shardkit.loading.loader import Loader
+from shardkit.loading.watch import OnVerdict, Verdict, to_stderr
+from shardkit.runtime.display import logger
 from shardkit.runtime.validation import whole_number
 from shardkit.storage import LocalStore
 
-keras = MissingExtra.load("keras", "KerasCheckpoint", "tensorflow")
-logger = logging.getLogger("shardkit")
+keras = MissingExtra.load("keras", "A Keras callback", "tensorflow")
 _POSITION = "position.json"
 _WEIGHTS = re.compile(r"shardkit-[0-9a-f]{32}\.weights\.h5")
 
@@ -44,6 +45,7 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
             return
         saved = json.loads(data)
         self._loader.load_state_dict(saved["loader"])
+        epoch, step = saved["loader"]["epoch"], saved["loader"]["step"]
         if not self.model.built:
             raise UsageError("the model must be built before fit, for its weights to be restored")
         if not self.model.optimizer.built:
@@ -51,13 +53,8 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         self.model.load_weights(self._store.path(saved["weights"]))
         # `fit` reads this once the callbacks have begun; Keras's own BackupAndRestore sets it too.
         # Keras has no public way for a callback to choose the first epoch.
-        self.model._initial_epoch = saved["loader"]["epoch"]
-        logger.warning(
-            "shardkit: restored %s: %d epochs and %d steps are done",
-            self._store,
-            saved["loader"]["epoch"],
-            saved["loader"]["step"],
-        )
+        self.model._initial_epoch = epoch
+        logger.warning("shardkit: restored %s: %d epochs and %d steps are done", self._store, epoch, step)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._initial_epoch = None
@@ -91,3 +88,49 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         with self._store.create_loose(_POSITION) as position:
             position.write(json.dumps({"weights": name, "loader": state}).encode())
         self._store.remove([old for old in self._store.list() if _WEIGHTS.fullmatch(old) and old != name])
+
+
+class KerasWatch(keras.callbacks.Callback):  # type: ignore[name-defined,misc]
+    """Give `fit` this callback and its `dataset`. Each epoch ends with a verdict, which goes to `report`."""
+
+    def __init__(self, dataset: Any, report: OnVerdict = to_stderr) -> None:
+        super().__init__()
+        self._tf = tf = MissingExtra.load("tensorflow", "KerasWatch", "tensorflow")
+        if not isinstance(dataset, tf.data.Dataset):
+            raise UsageError("KerasWatch takes a tf.data.Dataset; for any other iterable there is shardkit.watch")
+        self._source, self._report, self.verdict = dataset, report, Verdict()
+        with tf.device("CPU"):
+            self._clock = tf.Variable([0, 0, 0], dtype=tf.float64, trainable=False)  # batches, waits, the longest
+        options = tf.data.Options()
+        # The prefetch that tf.data would put at the very end must come before the clocks.
+        options.experimental_optimization.inject_prefetch = False
+        if dataset.options().experimental_optimization.inject_prefetch is not False:
+            dataset = dataset.prefetch(tf.data.AUTOTUNE)
+        # `zip` asks its inputs in order, so the first gives the moment at which the step began to wait.
+        asked = tf.data.Dataset.from_tensors(0).repeat().map(lambda _: tf.timestamp())
+        self.dataset = tf.data.Dataset.zip(asked, dataset).map(self._note).with_options(options)
+        self._first = self._last = 0.0
+
+    def _note(self, asked: Any, batch: Any) -> Any:
+        tf, clock = self._tf, self._clock
+        wait = tf.timestamp() - asked
+        clock.assign(tf.stack([clock[0] + 1, clock[1] + wait, tf.maximum(clock[2], wait)]))
+        return batch
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._first = 0.0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._last = perf_counter()
+        if not self._first:
+            self._first = self._last
+            self._clock.assign([0, 0, 0])
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        steps, waiting, longest = self._clock.numpy().tolist()
+        stepping = max(0.0, self._last - self._first - waiting)
+        self.verdict = Verdict(int(steps), waiting, stepping, longest).explained(self._source)
+        if not steps and self._last > self._first:
+            self.verdict = Verdict(detail="KerasWatch saw no batch. Give fit its `dataset`, not the one that it wraps.")
+        if self._report:
+            self._report(self.verdict)

@@ -1,1 +1,0 @@
-"""`shardkit index`: offsets for other tools, and the adoption of shards that others wrote."""
