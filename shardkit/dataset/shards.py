@@ -126,7 +126,7 @@ class ShardReader(RecordReader):
         entries = np.empty(len(sidecar if records is None else records), self.entry_type) if out is None else out
         entries["shard"], entries["record"] = shard, np.arange(len(entries)) if records is None else records
         for name in (entries.dtype.names or ())[2:]:
-            entries[name] = sidecar[name] if records is None else sidecar[name][records]
+            entries[name] = sidecar[name] if records is None else sidecar[name].take(records)
         return entries
 
     def sidecars(self, numbers: Iterable[int] | None = None) -> Iterator[Sidecar]:

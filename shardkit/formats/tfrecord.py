@@ -93,10 +93,10 @@ def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
         if isinstance(field, FileField):
             offsets[field.file] = sum(map(lengths, columns[:-1]))  # its file is its last feature
     # The image comes last, so that it is copied only once.
-    prefixes, images = _feature("image/encoded", block.files["image"])
-    features = joined(*columns, prefixes)
+    images, sizes = block.files["image"], block.numbers["image_length"]
+    features = joined(*columns, _prefixes("image/encoded").of(sizes.tolist()))
     offsets["image"] = lengths(features)
-    envelopes = _envelope.of((offsets["image"] + lengths(images)).tolist())
+    envelopes = _envelope.of((offsets["image"] + sizes).tolist())
     heads, crcs = list(map(itemgetter(0), envelopes)), map(itemgetter(1), envelopes)
     crcs = map(extend_crc, map(extend_crc, crcs, features), images)
     block.numbers |= {f"{name}_offset": lengths(heads) + offset for name, offset in offsets.items()}

@@ -70,7 +70,7 @@ def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
     members = [(image_extension, images), *(field.member(block) for field in schema.fields)]
     sizes = [lengths(contents) for _, contents in members]
     image_offsets, *field_offsets = member_offsets(sizes)
-    block.numbers["image_offset"] = image_offsets + sizes[0] - lengths(block.files["image"])  # past a .npy header
+    block.numbers["image_offset"] = image_offsets + sizes[0] - block.numbers["image_length"]  # past a .npy header
     for field, offsets in zip(schema.fields, field_offsets, strict=True):
         if isinstance(field, FileField):
             block.numbers[f"{field.file}_offset"] = offsets

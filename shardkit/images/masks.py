@@ -147,7 +147,7 @@ def _indices(data: bytes) -> Array:
 def read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     """Return a mask's classes, the distinct ones, and a plain PNG of them if the file already is one."""
     try:
-        data, shape = check(_as_grey(data) if data.startswith(png.SIGNATURE) and rule == MaskRule() else data)
+        data, shape = check(_as_grey(data) if data.startswith(png.SIGNATURE) and not rule.is_given else data)
         plain = data if shape and (shape[0], shape[3]) == (PNG, 1) else None
         shades = _Shades(_indices(plain), _GREYS, _LEVELS) if plain else _decoded(data)
     except BadImage:

@@ -31,6 +31,10 @@ class MaskRule:
     rest: int | None = None  # the class of anything else
 
     @property
+    def is_given(self) -> bool:
+        return self != MaskRule()
+
+    @property
     def names_colours(self) -> bool:
         return any(isinstance(key, tuple) for key, _ in self.pairs)
 

@@ -46,11 +46,10 @@ class TransformInput(dict[str, Any]):
 
 def checked_result(result: Any, channels: int, dtype: Any, fields: list[FileField]) -> dict[str, Any]:
     """`dtype` is that of the batch's earlier images, if it has any."""
-    wanted = ["image", *(field.file for field in fields)]
-    if not isinstance(result, Mapping) or not all(name in result for name in wanted):
-        raise UsageError(
-            f"a transform returns the sample, with its {' and '.join(wanted)}; got {type(result).__name__}"
-        )
+    has_image = isinstance(result, Mapping) and "image" in result
+    if not has_image or (fields and any(field.file not in result for field in fields)):
+        wanted = " and ".join(["image", *(field.file for field in fields)])
+        raise UsageError(f"a transform returns the sample, with its {wanted}; got {type(result).__name__}")
     image = as_image(np.asarray(result["image"]))
     dtype = dtype or image.dtype
     if (image.shape[2], image.dtype) != (channels, dtype):
@@ -192,10 +191,11 @@ class Decoder:
         """Yield what the transform makes of each sample, and put its texts in `labels`."""
         assert self.transform
         bits, fields = np.random.Philox(key=0), self.schema.file_fields
-        rng, state, dtype = np.random.Generator(bits), bits.state, None
+        rng, dtype = np.random.Generator(bits), None
+        # Setting a key costs a twentieth of making a generator, if the state is held in lists.
+        state: Any = bits.state | {"state": {"counter": [0] * 4, "key": [0, 0]}, "buffer": [0] * 4}
         keys = scramble(request.draws, "transform", self.seed, request.epoch).tolist()
         for at, image in enumerate(decoded["image"]):
-            # Setting a key costs a tenth of making a generator.
             state["state"]["key"][0] = keys[at]
             bits.state = state
             index, source = int(request.indices[at]), int(request.sources[at])

@@ -71,7 +71,8 @@ class View:
                 split.shards.entries(shard, sidecar, usable, out=entries[held : held + count])
                 held += count
                 for name, own in pieces.items():
-                    own.append(sidecar.cells(name).data if usable is None else sidecar.cells(name).take(usable).data)
+                    cells = sidecar.cells(name) if usable is None else sidecar.cells(name).take(usable)
+                    own.append(bytes(cells.data))  # a copy, which does not keep the whole sidecar in memory
             self.counts.append(held - first)
             if held == first:
                 raise UsageError(f"no sample of {split.shards.store} is left: {self._summary()}")

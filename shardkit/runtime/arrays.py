@@ -22,6 +22,8 @@ def spans_of(buffers: Sequence[bytes], starts: Array, stops: Array) -> list[byte
 
 def take_spans(buffer: bytes, starts: Array, stops: Array) -> bytes:
     sizes = (stops - starts).astype(np.int64)
+    if len(sizes) and (starts[1:] == stops[:-1]).all():
+        return buffer[starts[0] : stops[-1]]
     if not len(sizes) or sizes.sum() > _SHORT * len(sizes):
         return b"".join(spans(buffer, starts, stops))
     edges = bounds(sizes)
@@ -36,7 +38,7 @@ def cache_sized(count: int, size: int) -> list[slice]:
 
 
 def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:
-    return list(map(items.__getitem__, positions))
+    return [items[at] for at in positions]
 
 
 def interleaved(columns: Sequence[list[T]]) -> list[T]:

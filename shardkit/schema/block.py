@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,17 +12,11 @@ from shardkit.errors import Fault
 from shardkit.images.common import SHAPE, SHAPE_COLUMNS
 from shardkit.runtime.arrays import Array, bounds, code_points, lengths, pick, take_spans
 
-Column = TypeVar("Column", list[str], list[bytes])
-
 
 def _is_storable(text: str) -> bool:
     with suppress(UnicodeEncodeError):
         return b"\0" not in text.encode()
     return False
-
-
-def _take(columns: dict[str, Column], positions: list[int]) -> dict[str, Column]:
-    return {name: pick(column, positions) for name, column in columns.items()}
 
 
 @dataclass
@@ -40,6 +33,7 @@ class Block:
     cells: dict[str, list[str]]  # text, as the manifest spells it
     numbers: dict[str, Array]
     files: dict[str, list[bytes]] = field(default_factory=dict)
+    _encoded: dict[str, list[bytes]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, paths: list[str], labels: list[str], lines: Sequence[int] | Array) -> "Block":
@@ -79,12 +73,16 @@ class Block:
         self.numbers |= {name: shapes[name] for name in SHAPE_COLUMNS}
 
     def encoded(self, name: str) -> list[bytes]:
-        return list(map(str.encode, self.cells[name]))
+        """Return a column of cells as UTF-8. It is kept, so ask only once the cells are final."""
+        if name not in self._encoded:
+            self._encoded[name] = list(map(str.encode, self.cells[name]))
+        return self._encoded[name]
 
     def take(self, positions: Array) -> "Block":
         listed = positions.tolist()
-        numbers = {name: column[positions] for name, column in self.numbers.items()}
-        return Block(_take(self.cells, listed), numbers, _take(self.files, listed))
+        cells = {name: pick(column, listed) for name, column in self.cells.items()}
+        files = {name: pick(column, listed) for name, column in self.files.items()}
+        return Block(cells, {name: column[positions] for name, column in self.numbers.items()}, files)
 
     def where(self, is_wanted: Array) -> "Block":
         """Return some of the rows. If they are all, it is this very block."""
@@ -123,7 +121,7 @@ class Block:
 class PackedTexts:
     """A column of cells as UTF-8, end to end. A sidecar and a loader hold millions so, with no object for each."""
 
-    def __init__(self, data: bytes, sizes: Array) -> None:
+    def __init__(self, data: bytes | memoryview, sizes: Array) -> None:
         self.data, self.sizes = data, sizes
 
     @classmethod
@@ -137,11 +135,11 @@ class PackedTexts:
 
     def __getitem__(self, at: int) -> str:
         start, stop = self._edges[at : at + 2]
-        return self.data[start:stop].decode()
+        return str(self.data[start:stop], "utf-8")
 
     def take(self, positions: Array) -> "PackedTexts":
         starts, stops = self._edges[positions], self._edges[positions + 1]
-        return PackedTexts(take_spans(self.data, starts, stops), stops - starts)
+        return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 
     def tolist(self) -> list[str]:
         # Decoding and splitting all at once is four times as fast as a loop. No stored text holds a NUL.
@@ -150,7 +148,8 @@ class PackedTexts:
 
     def characters(self) -> tuple[Array, Array]:
         """Return the code points of all texts end to end, and each text's count of them."""
-        if self.data.isascii():
-            return np.frombuffer(self.data, np.uint8), self.sizes
-        first_bytes = np.flatnonzero(np.frombuffer(self.data, np.uint8) & 0xC0 != 0x80)
-        return code_points(self.data.decode()), np.diff(first_bytes.searchsorted(self._edges))
+        data = np.frombuffer(self.data, np.uint8)
+        if data.max(initial=0) < 0x80:
+            return data, self.sizes
+        first_bytes = np.flatnonzero(data & 0xC0 != 0x80)
+        return code_points(str(self.data, "utf-8")), np.diff(first_bytes.searchsorted(self._edges))

@@ -14,7 +14,6 @@ import numpy as np
 
 from shardkit.errors import Fault, UsageError
 from shardkit.images.common import Size
-from shardkit.images.recipe import MaskRule, Recipe
 from shardkit.runtime.arrays import Array, lengths
 from shardkit.runtime.display import json_string
 from shardkit.schema import FIELD_TYPES
@@ -22,6 +21,7 @@ from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 
 if TYPE_CHECKING:
+    from shardkit.images.recipe import Recipe
     from shardkit.schema.sidecar import Sidecar
 
 Batch = dict[str, Any]  # arrays, or lists of text, with a row for each sample
@@ -41,8 +41,8 @@ class LabelStats:
         self.manifest, self.field_type = manifest, field_type
         self.are_names = are_names  # the user has said that they are no ids
         self.values: set[str] = set()  # those that need ids, such as characters or classes
-        self.empty = 0
-        self.outer_spaces = 0
+        self.has_character = np.zeros(0x110000, bool)  # by code point, as `values` is too slow to ask for each
+        self.empty = self.outer_spaces = 0
 
 
 class LabelLimits:
@@ -111,9 +111,9 @@ class Field(ABC):
 
     # Storing
 
-    def check_recipe(self, recipe: Recipe, is_in_place: bool) -> None:
+    def check_recipe(self, recipe: "Recipe", is_in_place: bool) -> None:
         """Refuse options that do not apply."""
-        if recipe.mask_rule != MaskRule():
+        if recipe.mask_rule.is_given:
             raise UsageError("--mask-threshold and --mask-map need masks, and an OUT other than their source")
 
     @abstractmethod
@@ -201,7 +201,7 @@ class FileField(Field):
     missing: ClassVar[Fault]
 
     @abstractmethod
-    def encode(self, data: bytes, recipe: Recipe, size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
+    def encode(self, data: bytes, recipe: "Recipe", size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
         """Check a file whose image has `size`, or raise `BadImage`. Return it as stored, and its sidecar values."""
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
@@ -260,7 +260,7 @@ class Schema(NamedTuple):
         """The names of a row's files, each with the cell that holds its path."""
         return {"image": "path"} | {field.file: field.name for field in self.file_fields}
 
-    def encode_files(self, block: Block, at: int, recipe: Recipe, size: Size, stored_size: Size) -> None:
+    def encode_files(self, block: Block, at: int, recipe: "Recipe", size: Size, stored_size: Size) -> None:
         """Check and encode what a row's fields have in files, or raise `BadImage`."""
         for field in self.file_fields:
             files = block.files[field.file]

@@ -61,7 +61,7 @@ class Sidecar:
 
     def cells(self, name: str) -> PackedTexts:
         if name not in self._cells:
-            self._cells[name] = PackedTexts(self[f"{name}s"].tobytes(), self[f"{name}_length"])
+            self._cells[name] = PackedTexts(self[f"{name}s"].data, self[f"{name}_length"])
         return self._cells[name]
 
     def block(self, schema: Schema) -> Block:

@@ -32,10 +32,12 @@ def _id_table(alphabet: Alphabet, fold_case: bool) -> Array:
 
 def _ids(points: Array, alphabet: Alphabet, fold_case: bool = False) -> Array:
     table = _id_table(alphabet, fold_case)
-    for point in np.unique(points[table.take(points) == _NOT_LOOKED_UP]).tolist():
-        spellings = _cases(chr(point)) if fold_case else [chr(point)]
-        table[point] = next((alphabet.ids[one] for one in spellings if one in alphabet), _UNKNOWN)
     ids: Array = table.take(points)
+    if ids.min(initial=0) == _NOT_LOOKED_UP:
+        for point in frequencies(points[ids == _NOT_LOOKED_UP]):
+            spellings = _cases(chr(point)) if fold_case else [chr(point)]
+            table[point] = next((alphabet.ids[one] for one in spellings if one in alphabet), _UNKNOWN)
+        ids = table.take(points)
     return ids
 
 
@@ -104,15 +106,17 @@ class TextField(Field):
         texts = block.good().cells[self.name]
         whole = "".join(texts)
         points = np.frombuffer(whole.encode(), np.uint8) if whole.isascii() else code_points(whole)
-        found = set(map(chr, frequencies(points)))
-        if self.is_closed and (unknown := found.difference(self.characters)):
+        new_points = list(frequencies(points[~stats.has_character.take(points)]))
+        new = set(map(chr, new_points))
+        if self.is_closed and (unknown := new.difference(self.characters)):
             has_unknown = [not unknown.isdisjoint(text) for text in block.cells[self.name]]
             block.reject(np.array(has_unknown), Fault.UNKNOWN_CHARACTER)
             self.parse(block, stats)
             return
-        stats.values |= found
+        stats.values |= new
+        stats.has_character[new_points] = True
         stats.empty += texts.count("")
-        if " " in found:
+        if " " in whole:
             framed = "\0".join(["", *texts, ""])  # two searches take a fifth of the time of a loop
             stats.outer_spaces += framed.count("\0 ") + framed.count(" \0")
 

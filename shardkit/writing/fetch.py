@@ -78,29 +78,31 @@ class FileFetcher:
     def _from_root(self, block: Block) -> Iterator[Block]:
         # A row's files are asked for one after the other, so that they arrive at about the same time.
         columns = [file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()]
-        names = interleaved(columns)
-        faults, arrived, held = np.zeros(len(names), np.uint8), dict[int, bytes](), 0
-        for first, files in self.root.read_neighbours(names, self.known_good):
-            if isinstance(files, Fault):
-                faults[first], files = files, [b""]
-            arrived.update(enumerate(files, first))
-            held += sum(map(len, files))
+        names, shape = interleaved(columns), (len(block), len(columns))
+        tables = np.zeros(shape, object), np.zeros(shape, np.uint8), np.zeros(shape, bool)
+        (files, faults, is_here), held = map(np.ravel, tables), 0
+        for first, outcome in self.root.read_neighbours(names, self.known_good):
+            if isinstance(outcome, Fault):
+                faults[first], is_here[first] = outcome, True
+                continue
+            own = slice(first, first + len(outcome))
+            files[own], is_here[own] = outcome, True
+            held += sum(map(len, outcome))
             if held > _BLOCK_BYTES:
-                yield self._take_whole_rows(block, arrived, faults)
+                yield self._take_whole_rows(block, *tables)
                 held = 0
-        yield self._take_whole_rows(block, arrived, faults)
+        yield self._take_whole_rows(block, *tables)
 
-    def _take_whole_rows(self, block: Block, arrived: dict[int, bytes], faults: Array) -> Block:
-        """Return the rows whose files have all arrived, and take those out of `arrived`."""
-        width = len(self.schema.files)
-        rows = np.flatnonzero(np.bincount(np.fromiter(arrived, np.int64) // width) == width)
-        whole, firsts = block.take(rows), rows * width
-        for column, name in enumerate(self.schema.files):
-            whole.files[name] = list(map(arrived.pop, (firsts + column).tolist()))
-        whole.numbers["fault"] = faults[firsts]
-        for column, field in enumerate(self.schema.file_fields, 1):
-            whole.reject(faults[firsts + column] == Fault.OUT_OF_MEMORY, Fault.OUT_OF_MEMORY)
-            whole.reject(faults[firsts + column] > 0, field.missing)
+    def _take_whole_rows(self, block: Block, files: Array, faults: Array, is_here: Array) -> Block:
+        """Return the rows whose files are all here, and clear them from the tables of rows by files."""
+        rows = np.flatnonzero(is_here.all(axis=1))
+        whole = block.take(rows)
+        whole.files = dict(zip(self.schema.files, files[rows].T.tolist(), strict=True))
+        whole.numbers["fault"] = faults[rows, 0]
+        for field, own in zip(self.schema.file_fields, faults[rows, 1:].T, strict=True):
+            whole.reject(own == Fault.OUT_OF_MEMORY, Fault.OUT_OF_MEMORY)
+            whole.reject(own > 0, field.missing)
+        files[rows], is_here[rows] = None, False
         return whole
 
     def _from_shards(self, block: Block, shards: RecordReader) -> Iterator[Block]:

@@ -32,14 +32,15 @@ def _numbers_type(schema: Schema) -> np.dtype[np.void]:
     return np.dtype(number_columns(schema, without=["offset"]))  # which is not known until the shard is gathered
 
 
-def _pack(block: Block, schema: Schema) -> list[bytes]:
-    """Return what follows the record in each row's item."""
+def _pack(block: Block, schema: Schema) -> tuple[list[bytes], Array]:
+    """Return what follows the record in each row's item, and its size."""
     cells = {name: block.encoded(name) for name in schema.cells}
-    columns = block.numbers | {f"{name}_length": lengths(own) for name, own in (block.files | cells).items()}
+    columns = block.numbers | {f"{name}_length": lengths(own) for name, own in cells.items()}
     table = np.empty(len(block), _numbers_type(schema))
     for name in table.dtype.names or ():
         table[name] = columns[name]
-    return joined(row_bytes(table), *cells.values())
+    sizes = table.itemsize + np.sum([columns[f"{name}_length"] for name in cells], axis=0)
+    return joined(row_bytes(table), *cells.values()), sizes
 
 
 def unpack(data: bytes, starts: Array, schema: Schema) -> tuple[dict[str, Array], dict[str, PackedTexts]]:
@@ -56,9 +57,10 @@ def unpack(data: bytes, starts: Array, schema: Schema) -> tuple[dict[str, Array]
 
 def _frame(job: Job, block: Block) -> list[bytes]:
     """Return the records of some good rows, and give the block the numbers that they have in the dataset."""
-    for name in job.schema.files.values():
-        if any_has(block.cells[name], "://"):
-            block.cells[name] = list(map(redact_image, block.cells[name]))
+    for name, cell in job.schema.files.items():
+        block.numbers[f"{name}_length"] = lengths(block.files[name])
+        if any_has(block.cells[cell], "://"):
+            block.cells[cell] = list(map(redact_image, block.cells[cell]))
     block.numbers["row"] = block.numbers["row"] + job.first_row
     records = shard_format(job.layout.format).frame(block, job.schema, job.image_extension)
     block.numbers["length"] = lengths(records)
@@ -90,9 +92,9 @@ class _PartWriter:
         if not (good := block.good()):
             return
         records, receipt = _frame(self._job, good), _receipt_of(good)
-        packed = _pack(good, self._job.schema)
+        packed, sizes = _pack(good, self._job.schema)
         receipt["length"] = good.numbers["length"]
-        receipt["item_length"] = good.numbers["length"] + lengths(packed)
+        receipt["item_length"] = good.numbers["length"] + sizes
         self._waiting.append(receipt)
         self._records += records
         self._packed += packed

@@ -165,7 +165,7 @@ def splits_of(manifests: list[Manifest], split: str | None, holdout: Holdout) ->
 def refuse_unlike(settings: Settings, index: Index) -> None:
     """Refuse to append samples that differ in form from those that a split has."""
     now, runs = settings.describe(), [run for run in index.runs if run.split in settings.splits]
-    if runs and any(runs[-1].settings["mask_rule"].values()) and settings.recipe.mask_rule == MaskRule():
+    if runs and any(runs[-1].settings["mask_rule"].values()) and not settings.recipe.mask_rule.is_given:
         raise UsageError(
             "the stored masks went through --mask-threshold or --mask-map. Give it again or, if the new masks "
             "hold class indices already, a map that keeps them, as in --mask-map 0=0,1=1."

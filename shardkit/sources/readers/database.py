@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+import numpy as np
+
 from shardkit.errors import Fault, ManifestError
 from shardkit.schema.block import Block
 from shardkit.sources.readers import RowStream
@@ -11,8 +13,19 @@ from shardkit.storage.lmdb import LmdbFiles
 _BLOCK = 16384
 
 
+def _image_keys(numbers: range) -> list[str]:
+    """Formatting each one would take as long as reading its label."""
+    digits = (
+        np.arange(numbers.start, numbers.stop, dtype=np.uint32)[:, None]
+        // 10 ** np.arange(9, dtype=np.uint32)[::-1]
+        % 10
+    )
+    keys = np.frombuffer(b"image-000000000 ", np.uint8) + np.pad(digits.astype(np.uint8), [(0, 0), (6, 1)])
+    return keys.tobytes().decode().split()
+
+
 def _block(files: LmdbFiles, numbers: range, encoding: str) -> Block:
-    block = Block.of([f"image-{number:09d}" for number in numbers], [], numbers)
+    block = Block.of(_image_keys(numbers), [], numbers)
     with files.transaction() as transaction:
         cursor = transaction.cursor()
         # Stepping from key to key is twice as fast as looking each one up.

@@ -6,7 +6,6 @@ import tempfile
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import lru_cache
 from itertools import chain, islice
 from typing import IO
 
@@ -23,8 +22,7 @@ from shardkit.storage import Root, Store
 
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 _BLOCK, _SORTED_AT_ONCE, _SAMPLE, _MAX_DEPTH = 4096, 100_000, 5000, 32
-_IMAGE = re.compile(IMAGE_EXTENSION + "$")
-_is_extension = lru_cache(maxsize=256)(_IMAGE.fullmatch)
+_IMAGE = re.compile(IMAGE_EXTENSION + r"(?=\0|$)")
 _HIDDEN = (".", "__MACOSX/", "@eaDir/")
 _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
 _MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
@@ -71,12 +69,12 @@ def _walk(store: Store, folder: str) -> Iterator[list[str]]:
     if folder.count("/") > _MAX_DEPTH:
         raise ManifestError(f"{store.locate(folder)} is over the limit of {_MAX_DEPTH} folders deep. Is it a loop?")
     for names in _sorted(store.scan(folder)):
-        visible = [folder + name for name in names if not name.startswith(_HIDDEN)]
-        if not any_has(names, "/"):
-            yield visible
+        if not any_has(names, "/") and not any_has(["", *names], "\n."):  # no folder, and nothing hidden
+            yield list(map(folder.__add__, names))
             continue
-        for path in visible:
-            yield from _walk(store, path) if path.endswith("/") else [[path]]
+        for name in names:
+            if not name.startswith(_HIDDEN):
+                yield from _walk(store, folder + name) if name.endswith("/") else [[folder + name]]
 
 
 def walk(store: Store, folder: str = "") -> Iterator[str]:
@@ -87,16 +85,14 @@ def walk(store: Store, folder: str = "") -> Iterator[str]:
 def _unlabelled(paths: Iterable[str]) -> Iterator[Block]:
     first = 1
     for batch in _batches(paths):
-        images = [path for path in batch if _is_extension(path[path.rfind(".") :])]
+        are_all_images = len(_IMAGE.findall("\0".join(batch))) == len(batch)  # takes half the time of a loop
+        images = batch if are_all_images else list(filter(_IMAGE.search, batch))
         yield Block.of(images, [""] * len(images), range(first, first + len(images))).storable()
         first += len(images)
 
 
 def _label_file(image: str) -> str:
-    stem, dot, extension = image.rpartition(".")
-    if not _is_extension(dot + extension):
-        stem = image
-    return stem.removesuffix(".bin").removesuffix(".nrm") + ".gt.txt"
+    return _IMAGE.sub("", image).removesuffix(".bin").removesuffix(".nrm") + ".gt.txt"
 
 
 def with_label_files(blocks: Iterable[Block], root: Root, parsing: Parsing) -> Iterator[Block]:

@@ -133,7 +133,7 @@ class QuoteEvidence:
         self._for = self._against = ""  # a line that speaks for CSV's quoting, and one that speaks against it
 
     def _refuse_swallowed(self, block: Block) -> None:
-        if not any("\n" in label for label in block.labels):
+        if "\n" not in "".join(block.labels):
             return
         row = re.compile(rf"\n[^\n]*{IMAGE_EXTENSION}{re.escape(self._table.separator)}")
         for line, label in zip(block.lines, block.labels, strict=True):
