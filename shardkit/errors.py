@@ -7,6 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+NEEDS_LESS_MEMORY = "The same command resumes; fewer --workers need less memory."
+
 
 class ShardkitError(Exception):
     """Base of every error that shardkit raises on purpose. The message names the cause and the fix."""
@@ -77,10 +79,7 @@ class WorkerDied(WorkerError):
     """A worker process ended before it had answered."""
 
     def __str__(self) -> str:
-        return (
-            "a worker process died, perhaps killed for lack of memory. "
-            "The same command resumes; fewer --workers need less memory."
-        )
+        return f"a worker process died, perhaps killed for lack of memory. {NEEDS_LESS_MEMORY}"
 
 
 class DatasetError(ShardkitError):

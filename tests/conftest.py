@@ -113,3 +113,11 @@ def dataset(corpus, tmp_path):
         return tmp_path / name
 
     return make
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs a server of its own, the public data or a large write is slow, marked so or not."""
+    for item in items:
+        if {"slow_store", "real", "large"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -86,6 +86,7 @@ def test_input_past_a_limit_is_refused(tmp_path, case):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_input_at_the_limits_is_stored(tmp_path, out):
     label = "字" * 333_000
     lay(tmp_path, {"a.png": np.zeros((1, 10**6), np.uint8), "m": f"a.png\t{label}\n" * 20})
@@ -180,6 +181,7 @@ def test_a_containers_limit_is_heeded_before_the_kernel_enforces_it(tmp_path, ou
         write(tmp_path / "m", out)
 
 
+@pytest.mark.slow
 def test_a_grey_image_that_pillow_would_refuse_is_stored_only_if_resized(tmp_path, out):
     Image.new("L", (14_000, 13_000)).save(tmp_path / "big.jpg")
     lay(tmp_path, {"a.jpg": GOOD, "m": "a.jpg\tx\nbig.jpg\tx\n"})

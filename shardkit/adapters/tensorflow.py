@@ -15,10 +15,7 @@ def _signature(loader: Loader) -> Any:
     if options.transform and "image" in specs:
         specs["image"] = specs["image"]._replace(dtype=loader.example()["image"].dtype)
     count = options.batch_size if loader.sampler.order.is_even else None
-    tensors = {
-        name: tf.TensorSpec([count, *shape], tf.string if dtype is str else dtype)
-        for name, (dtype, shape) in specs.items()
-    }
+    tensors = {name: tf.TensorSpec([count, *shape], dtype) for name, (dtype, shape) in specs.items()}
     return arrange(options.fields, tensors)
 
 

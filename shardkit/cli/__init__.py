@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The libraries under us log the failures that we retry or report, some with tracebacks and whole URLs.
     logging.lastResort = logging.NullHandler()
     try:
-        arguments["storage_options"] = storage_options(arguments.get("storage_options", ()))
+        arguments["storage_options"] = storage_options(arguments.pop("storage_option", ()))
         status = _run(command, arguments)
         sys.stdout.flush()
         return status

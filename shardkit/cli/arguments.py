@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardkit.runtime.redaction import SECRET_NAME
 from shardkit.schema import FIELD_TYPES
 from shardkit.sources.options import DIALECTS, LABELS
 
+_STORAGE_OPTION = "for fsspec, as in anon=true or s3.profile=work; may be repeated"
 _WHITE_LEVEL = "the value that is white in images of more than 8 bits, as in 4095 (default: from all of them)"
 
 
@@ -34,26 +36,11 @@ def storage_options(pairs: Iterable[str]) -> dict[str, Any]:
             level = level.setdefault(parent, {}) if isinstance(level, dict) else level
         if not equals or not isinstance(level, dict):
             raise UsageError("--storage-option takes KEY=VALUE, as in anon=true or s3.profile=work")
-        try:
-            # A password may well look like a number.
-            level[leaf] = (
-                text
-                if SECRET_NAME.search(leaf) or "name" in leaf
-                else json.loads({"True": "true", "False": "false"}.get(text, text))
-            )
-        except ValueError:
-            level[leaf] = text
+        level[leaf] = text
+        if not SECRET_NAME.search(leaf) and "name" not in leaf:  # a password may well look like a number
+            with suppress(ValueError):
+                level[leaf] = json.loads({"True": "true", "False": "false"}.get(text, text))
     return found
-
-
-def _add_manifest_options(parser: argparse.ArgumentParser) -> Any:
-    parser.add_argument("manifests", metavar="MANIFEST", nargs="+", help="a list of images and labels, or a folder")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--quiet", action="store_true", help="show no progress and no remarks")
-    group = parser.add_argument_group(
-        "manifests", "Give each once, or once for each manifest, with auto for the default."
-    )
-    return _add_parsing_options(group)
 
 
 def _add_parsing_options(group: Any) -> Any:
@@ -68,8 +55,16 @@ def _add_parsing_options(group: Any) -> Any:
     return add
 
 
+def _manifests(parser: argparse.ArgumentParser) -> Any:
+    parser.add_argument("manifests", metavar="MANIFEST", nargs="+", help="a list of images and labels, or a folder")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--quiet", action="store_true", help="show no progress and no remarks")
+    advice = "Give each once, or once for each manifest, with auto for the default."
+    return _add_parsing_options(parser.add_argument_group("manifests", advice))
+
+
 def _write(parser: argparse.ArgumentParser) -> None:
-    add = _add_manifest_options(parser)
+    add = _manifests(parser)
     add("--lexicon", metavar="FILE", help="the labels are line numbers in this file")
     parser.add_argument("out", metavar="OUT", help="the folder or URL of the dataset")
     add = parser.add_argument_group("labels").add_argument
@@ -101,10 +96,9 @@ def _write(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    _add_manifest_options(parser)
-    parser.add_argument(
-        "--list", dest="list_file", metavar="FILE", help="write every bad or repeated row to a new file"
-    )
+    _manifests(parser)
+    add = parser.add_argument
+    add("--list", dest="list_file", metavar="FILE", help="write every bad or repeated row to a new file")
 
 
 def _dataset(parser: argparse.ArgumentParser, has_json: bool = True, split: str = "default: every split") -> Any:
@@ -168,13 +162,7 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
     for name, (summary, add_options) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         add_options(command)
-        command.add_argument(
-            "--storage-option",
-            dest="storage_options",
-            action="append",
-            metavar="KEY=VALUE",
-            help="for fsspec, as in anon=true or s3.profile=work; may be repeated",
-        )
+        command.add_argument("--storage-option", action="append", metavar="KEY=VALUE", help=_STORAGE_OPTION)
         command.set_defaults(command=name)
         if argv and argv[0] == name:  # only a command's own parser takes options between the manifests
             return vars(command.parse_intermixed_args(argv[1:]))

@@ -148,6 +148,11 @@ class Index:
     def runs_of(self, split: str) -> list[Run]:
         return [run for run in self.runs if run.split == split]
 
+    def rejects_name(self, split: str) -> str:
+        """Name the list of rejects of a split's next run."""
+        earlier = len(self.runs_of(split))
+        return f"rejects-{split}.{earlier + 1}.jsonl" if earlier else f"rejects-{split}.jsonl"
+
     def files(self, split: str) -> list[str]:
         """Return every file of a split, each shard before its sidecar."""
         rejects = [run.rejects_path for run in self.runs_of(split) if run.rejects_file]
@@ -170,10 +175,9 @@ class Index:
                 raise DatasetError(
                     f"{store} has format version {version}, and this release reads {VERSION}. Upgrade shardkit."
                 )
-            splits = {
-                name: Split(**split | {"shards": [Shard(**shard) for shard in split["shards"]]})
-                for name, split in keys["splits"].items()
-            }
+            splits = {name: Split(**split) for name, split in keys["splits"].items()}
+            for name, split in splits.items():
+                split.shards = [Shard(**shard) for shard in keys["splits"][name]["shards"]]
             runs, swap = [Run(**run) for run in keys["runs"]], keys.get("swap")
             return cls(Schema.from_index(keys), splits, runs, Swap(**swap) if swap else None)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -221,10 +225,6 @@ class Reject:
 
     def __str__(self) -> str:
         return f"{self.manifest}, line {self.line}: {excerpt(self.path, 200)}: {self.detail}"
-
-
-def rejects_name(split: str, earlier_runs: int) -> str:
-    return f"rejects-{split}.{earlier_runs + 1}.jsonl" if earlier_runs else f"rejects-{split}.jsonl"
 
 
 def write_rejects(file: IO[bytes], rejects: Iterable[Reject]) -> None:

@@ -1,5 +1,6 @@
-"""Find the samples in shards that others wrote."""
+"""Find the samples in shards that others wrote, and spell the offsets that DALI and the tfrecord package read."""
 
+import re
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,6 +14,7 @@ from shardkit.formats.tfrecord import BYTES_LIST, INT64_LIST, crc_fields
 # Where some bytes are in the shard, or a number.
 Value = slice | int
 _VARINT, _LENGTH_DELIMITED, _FLOAT_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_UNSAFE = re.compile(r"[^!-~]")  # DALI splits at white space, and reads ASCII
 
 
 class Damage(ValueError):
@@ -130,3 +132,20 @@ def _tar(file: IO[bytes], data: mmap) -> Iterator[ForeignRecord]:
 def records(format: str, file: IO[bytes], data: mmap) -> Iterator[ForeignRecord]:
     """`data` maps `file`. Raises `Damage`."""
     return _tfrecord(data) if format == "tfrecord" else _tar(file, data)
+
+
+def offsets_line(record: ForeignRecord) -> str:
+    if not record.key:
+        return f"{record.start} {record.stop - record.start}\n"
+    members = (
+        f"{_UNSAFE.sub('_', field)} {span.start} {span.stop - span.start} {_UNSAFE.sub('_', f'{record.key}.{field}')}"
+        for field, spans in record.fields.items()
+        for span in spans
+        if isinstance(span, slice)
+    )
+    return " ".join(members) + "\n"
+
+
+def offsets_file(format: str, lines: list[str]) -> bytes:
+    header = f"v1.2 {len(lines)}\n" if format == "webdataset" else ""
+    return (header + "".join(lines)).encode()

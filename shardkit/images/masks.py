@@ -47,9 +47,9 @@ def _unstretched(values: Array, largest: int, stretched_to: int = 255) -> Array:
 
 def _of_colours(rgba: Array, largest: int = 255, is_lossy: bool = False) -> _Shades:
     check_memory(_SORTING_BYTES * rgba.size // 4)
-    codes, places = np.unique(rgba.view("<u4"), return_inverse=True)
-    rgba_shades = codes.view(np.uint8).reshape(-1, 4).astype(np.int64)
-    colours, alpha = rgba_shades[:, :3], rgba_shades[:, 3:]
+    packed, places = np.unique(rgba.view("<u4"), return_inverse=True)
+    distinct = packed.view(np.uint8).reshape(-1, 4).astype(np.int64)
+    colours, alpha = distinct[:, :3], distinct[:, 3:]
     if (alpha < 255).any():  # painted on a transparent ground
         colours = colours * alpha // 255 if colours[alpha[:, 0] > 0].any() else alpha.repeat(3, 1)
     is_grey = (colours == colours[:, :1]).all(axis=1) & (alpha[:, 0] == 255).all()
@@ -103,8 +103,9 @@ def _mapped(shades: _Shades, rule: MaskRule) -> Array:
             distances = ((shades.colours - colour) ** 2).sum(axis=1)
             classes[distances < nearest], nearest = value, np.minimum(nearest, distances)
         return classes
+    names_colours = any(isinstance(key, tuple) for key, _ in rule.pairs)
     for colour, (_, value) in zip(keys, rule.pairs, strict=True):
-        classes[(shades.colours == colour).all(axis=1) & (rule.names_colours | (shades.numbers < 0))] = value
+        classes[(shades.colours == colour).all(axis=1) & (names_colours | (shades.numbers < 0))] = value
     for key, value in rule.pairs:
         if isinstance(key, int):
             classes[shades.numbers == key] = value
@@ -138,9 +139,8 @@ def _as_grey(data: bytes) -> bytes:
     return png.build(contents._replace(colour=png.GREY, extras=[]))
 
 
-def _indices(data: bytes) -> Array:
+def _indices(contents: png.Contents) -> Array:
     """Return the values of a plain grey PNG."""
-    contents = png.parse(data)
     return pixels.png_samples(contents) if contents.interlaced else convert.palette_indices(contents)
 
 
@@ -149,7 +149,7 @@ def read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
     try:
         data, shape = check(_as_grey(data) if data.startswith(png.SIGNATURE) and not rule.is_given else data)
         plain = data if shape and (shape[0], shape[3]) == (PNG, 1) else None
-        shades = _Shades(_indices(plain), _GREYS, _LEVELS) if plain else _decoded(data)
+        shades = _Shades(_indices(png.parse(plain)), _GREYS, _LEVELS) if plain else _decoded(data)
     except BadImage:
         raise BadImage(Fault.MASK_UNREADABLE) from None
     used = _used(shades)
@@ -169,5 +169,5 @@ def decode(data: bytes) -> Array:
         contents = png.parse(data)
         if (contents.bits, contents.colour, contents.interlaced, contents.extras) == (8, png.GREY, 0, []):
             with suppress(BadImage):
-                return convert.palette_indices(contents).copy()
+                return _indices(contents).copy()
     return read(data, MaskRule())[0].copy()  # shards that others wrote may hold any mask, even a rotated one

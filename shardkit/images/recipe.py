@@ -34,10 +34,6 @@ class MaskRule:
     def is_given(self) -> bool:
         return self != MaskRule()
 
-    @property
-    def names_colours(self) -> bool:
-        return any(isinstance(key, tuple) for key, _ in self.pairs)
-
     @classmethod
     def parse(cls, threshold: int | None, mapping: str | Mapping[Any, int] | None) -> "MaskRule":
         if mapping is None:

@@ -87,13 +87,10 @@ class DiskCache:
                 series[-1][2] += 1
             else:
                 series.append([shard, number, number + 1])
-        ranges = [
-            (shards.names[shard], first * CHUNK, min(end * CHUNK, shards.shards[shard].size))
-            for shard, first, end in series
-        ]
+        ranges = [(shard, first * CHUNK, min(end * CHUNK, shards.shards[shard].size)) for shard, first, end in series]
         return {
             (shard, first + at): data if isinstance(data, Fault) else data[at * CHUNK : (at + 1) * CHUNK]
-            for (shard, first, end), data in zip(series, shards.store.ranges(ranges), strict=True)
+            for (shard, first, end), data in zip(series, shards.ranges(ranges), strict=True)
             for at in range(end - first)
         }
 

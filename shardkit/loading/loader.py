@@ -25,8 +25,8 @@ from shardkit.loading.view import BatchRequest, View
 from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array, T
 from shardkit.runtime.display import counted
+from shardkit.runtime.progress import Watchdog, doctor_command, stall_seconds
 from shardkit.runtime.validation import whole_number
-from shardkit.runtime.watchdog import Watchdog, doctor_command, stall_seconds
 from shardkit.schema.field import Batch
 
 _LOOK_SECONDS = 0.5

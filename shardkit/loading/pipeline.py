@@ -36,9 +36,11 @@ from shardkit.schema.field import Batch
 
 CHANNELS = 2  # so that the next request is waiting when one is done
 _ALIGNMENT = 64  # TensorFlow takes an aligned array without copying it
+_IN_PROCESS = "workers=0 runs it in this process"
 _JOIN_SECONDS = 2
 _HEAD_START_SECONDS = 0.0015
 
+Requests = Iterator[BatchRequest]
 Build = Callable[[BatchRequest, Allocate], Batch]
 Finish = Callable[[list[int], Batch], list[Any]]  # cuts what was built into batches of some sizes, for the caller
 
@@ -70,9 +72,7 @@ def _load(decoder_file: int, stopwatch_file: int) -> tuple[Decoder, Stopwatch]:
         decoder: Decoder = pickle.loads(os.pread(decoder_file, os.fstat(decoder_file).st_size, 0))
         decoder.prepare_worker()
     except Exception as error:
-        raise WorkerError(
-            f"a worker cannot load the transform ({error!r}); workers=0 runs it in this process"
-        ) from None
+        raise WorkerError(f"a worker cannot load the transform ({error!r}); {_IN_PROCESS}") from None
     return decoder, Stopwatch(mmap.mmap(stopwatch_file, STOPWATCH_BYTES))
 
 
@@ -156,8 +156,8 @@ class Buffers:
     def __init__(self, spare: int) -> None:
         self._free: deque[Array] = deque(maxlen=spare)
 
-    def allocate(self, shape: tuple[int, ...], kind: Any) -> Array:
-        size = prod(shape) * np.dtype(kind).itemsize
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        size = prod(shape) * np.dtype(dtype).itemsize
         try:
             memory = self._free.pop()
         except IndexError:
@@ -167,16 +167,14 @@ class Buffers:
         # Through a memoryview, so that every view, slice and tensor of the batch keeps `loan` alive, not `memory`.
         loan = np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % _ALIGNMENT)
         weakref.finalize(loan, self._free.append, memory).atexit = False
-        batch: Array = loan.view(kind).reshape(shape)
+        batch: Array = loan.view(dtype).reshape(shape)
         return batch
 
 
 class Pipeline:
     """Threads take requests in turn, and each hands its own to a worker or, without workers, builds it."""
 
-    def __init__(
-        self, decoder: Decoder, requests: Iterator[BatchRequest], finish: Finish, workers: int, depth: int
-    ) -> None:
+    def __init__(self, decoder: Decoder, requests: Requests, finish: Finish, workers: int, depth: int) -> None:
         self._requests, self._turn, self._room = requests, threading.Lock(), threading.Semaphore(depth)
         self._ready: queue.SimpleQueue[tuple[BatchRequest | None, Future[list[Any]]]] = queue.SimpleQueue()
         self._workers: list[Worker] = []
@@ -189,9 +187,7 @@ class Pipeline:
         try:
             setup = pickled(decoder) if workers else b""
         except Exception as error:
-            raise UsageError(
-                f"the transform cannot be sent to workers ({error}); workers=0 runs it in this process"
-            ) from error
+            raise UsageError(f"the transform cannot be sent to workers ({error}); {_IN_PROCESS}") from error
         for _ in range(workers):
             worker, channels, stopwatch = start_worker(setup)
             self._stopwatches.append(stopwatch)
@@ -241,10 +237,9 @@ class Pipeline:
     def take(self) -> tuple[BatchRequest | None, "Future[list[Any]]"]:
         """Return the next request and its result. The request is None if planning it failed."""
         self.awaited = None
-        item = self._ready.get()
-        self.awaited = item[0]
+        self.awaited, future = self._ready.get()
         self._room.release()
-        return item
+        return self.awaited, future
 
     def close(self) -> None:
         if self._is_closed or self._owner != os.getpid():

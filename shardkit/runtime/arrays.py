@@ -50,7 +50,7 @@ def interleaved(columns: Sequence[list[T]]) -> list[T]:
 
 
 def any_has(texts: Iterable[str], piece: str) -> bool:
-    """Say whether some text has a piece in it. One search of them all takes a fifth of the time of a loop."""
+    """Say whether some text has a piece in it. One search of them all is nearly twice as fast as a loop."""
     return piece in "\n".join(texts)
 
 

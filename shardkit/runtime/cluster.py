@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 10
 _NO_WORKER_SECONDS = 60
 
 
-class _Call:
+class _SealedCall:
     """Dask logs the arguments of a task that fails. Ours hold credentials, so they stay out of sight."""
 
     def __init__(self, function: Call) -> None:
@@ -41,7 +41,7 @@ class _Tasks:
 
     def submit(self, func: Call) -> Future[Any]:
         outcome: Future[Any] = Future()
-        task = self._client.submit(_Call(func), key=f"shardkit-{uuid.uuid4().hex}")
+        task = self._client.submit(_SealedCall(func), key=f"shardkit-{uuid.uuid4().hex}")
         self._pending[task] = outcome
         task.add_done_callback(self._finish)
         return outcome

@@ -21,7 +21,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
 from itertools import islice
@@ -123,16 +123,6 @@ def serve(parent: int, fds: list[int]) -> None:
         os._exit(1)
 
 
-@contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Processes started in this block never get Ctrl-C, which would make them print a traceback as they load."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 class Channel:
     """Carries one call at a time to a worker."""
 
@@ -167,7 +157,10 @@ class Worker:
         ours, theirs = zip(*(socket.socketpair() for _ in range(channels)), strict=True)
         parent, fds = os.getpid(), [end.fileno() for end in theirs]
         self._process: subprocess.Popen[bytes] | None = None
-        with _deaf_children(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        with ExitStack() as restore, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            # The process never gets Ctrl-C, which would make it print a traceback as it loads.
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
             if fork:
                 self.pid = os.fork()
                 if self.pid == 0:

@@ -142,7 +142,7 @@ class PackedTexts:
         return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 
     def tolist(self) -> list[str]:
-        # Decoding and splitting all at once is four times as fast as a loop. No stored text holds a NUL.
+        # Decoding and splitting all at once is three times as fast as a loop. No stored text holds a NUL.
         separated = np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0)
         return separated.tobytes().decode().split("\0")[:-1]
 

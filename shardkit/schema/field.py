@@ -30,7 +30,7 @@ Batch = dict[str, Any]  # arrays, or lists of text, with a row for each sample
 class Spec(NamedTuple):
     """What a batch has for one sample under some name. A side that varies is None."""
 
-    dtype: type  # `str` for text
+    dtype: type  # `np.object_` for text
     shape: tuple[int | None, ...] = ()
 
 

@@ -176,7 +176,7 @@ class TextField(Field):
         return np.flatnonzero(~is_skipped & ~is_too_long)
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
-        return {"text": Spec(str), "label": Spec(np.int32, (max_length,)), "label_length": Spec(np.int32)}
+        return {"text": Spec(np.object_), "label": Spec(np.int32, (max_length,)), "label_length": Spec(np.int32)}
 
     def normalise(self, cells: list[str]) -> list[str]:
         """Return texts as their ids spell them: folded, and stripped of unknown characters."""

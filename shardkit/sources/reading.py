@@ -14,10 +14,9 @@ from shardkit.runtime.validation import Location
 from shardkit.schema.block import Block
 from shardkit.schema.field import FileField, LabelStats
 from shardkit.sources.charsets import Lexicon
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.manifest import Manifest, count_present
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers.stored import Fixes
-from shardkit.sources.roots import count_present
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
 
 _NUMBER = r"-?[0-9]++(?:\.0++)?"
@@ -27,30 +26,20 @@ _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
 _EXAMPLES = 3
 
 
-class _NumberCheck:
-    """Refuses labels that could be ids. It takes all rows: one leading zero, anywhere, shows that they are text."""
+def _count_numbers(block: Block) -> int | None:
+    """Count the labels that could be ids. Return None if one has a leading zero, which shows that they are text."""
+    numbers = _NUMBERS.findall("\0".join(["", *block.good().labels, ""]))
+    return None if _LEADING_ZERO.search("".join(numbers)) else len(numbers)
 
-    def __init__(self, is_needed: bool) -> None:
-        self._could_be_ids = is_needed
-        self._labels = self._numbers = 0
 
-    def add(self, block: Block) -> None:
-        if self._could_be_ids:
-            labels = block.good().labels
-            numbers = _NUMBERS.findall("\0".join(["", *labels, ""]))
-            self._labels, self._numbers = self._labels + len(labels), self._numbers + len(numbers)
-            self._could_be_ids = not _LEADING_ZERO.search("".join(numbers))
-
-    def conclude(self, description: Description, empty: int) -> None:
-        if self._could_be_ids and self._numbers > 0.9 * (self._labels - empty) > 0:
-            has_lexicon = count_present(description.manifest.home, ["lexicon.txt"])
-            raise ManifestError(
-                f"{description.manifest.name}, {description.first_label}: the labels are numbers, which could be ids "
-                "or the text in the images. Give --labels text if the images show these digits, --labels class if "
-                "they are class ids, --lexicon FILE if they are lines of "
-                f"{'the lexicon.txt beside it' if has_lexicon else 'a list of words'}, "
-                "or --labels char-ids --charset FILE if they are characters."
-            )
+def _could_be_ids(description: Description) -> ManifestError:
+    has_lexicon = count_present(description.manifest.home, ["lexicon.txt"])
+    return ManifestError(
+        f"{description.manifest.name}, {description.first_label}: the labels are numbers, which could be ids or the "
+        "text in the images. Give --labels text if the images show these digits, --labels class if they are class ids, "
+        f"--lexicon FILE if they are lines of {'the lexicon.txt beside it' if has_lexicon else 'a list of words'}, "
+        "or --labels char-ids --charset FILE if they are characters."
+    )
 
 
 class ManifestReader:
@@ -92,13 +81,15 @@ class ManifestReader:
             self.remarks.append(f"{self._stream.unit} {block.lines[at]}: {path} -> {label}")
 
     def __iter__(self) -> Iterator[Block]:
-        numbers = _NumberCheck(self.description.is_text_by_default and self._options.minds_numbers)
-        repeats = 0
+        could_be_ids = self.description.is_text_by_default and self._options.minds_numbers
+        good = numbers = repeats = 0
         with self._files:
             for count, block in enumerate(self._stream.blocks):
                 self._spell_out(block)
                 self._field.parse(block, self.stats)
-                numbers.add(block)
+                found = _count_numbers(block) if could_be_ids else None
+                could_be_ids, numbers = found is not None, numbers + (found or 0)
+                good += len(block) - int(np.count_nonzero(block.faults))
                 if self._manifest.dataset and (bad := next(block.rejected(), None)):
                     path, fault = excerpt(block.paths[bad[0]]), bad[1]
                     raise ManifestError(f"{self._manifest.name}: {path} would be lost: {fault.detail}.")
@@ -108,7 +99,8 @@ class ManifestReader:
                 yield block
         if self._lexicon:
             self._lexicon.conclude()
-        numbers.conclude(self.description, self.stats.empty)
+        if could_be_ids and numbers > 0.9 * (good - self.stats.empty) > 0:
+            raise _could_be_ids(self.description)
         self.remarks += self._stream.remarks
         if self.stats.empty:
             self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")

@@ -17,13 +17,12 @@ from shardkit.runtime.names import IMAGE_NAME
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
 from shardkit.sources.charsets import Charset
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.manifest import Manifest, a_few, count_present, root_advice
 from shardkit.sources.options import LABEL_SPELLINGS
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import NOT_CROPS
 from shardkit.sources.readers.folders import with_label_files
 from shardkit.sources.readers.lines import HEAD_ROWS, most
-from shardkit.sources.roots import a_few, count_present, root_advice
 from shardkit.storage import Root
 
 _IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")

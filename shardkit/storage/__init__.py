@@ -1,30 +1,90 @@
-"""All file access. `connect` turns a path or URL into a `Store`."""
+"""All file access. `connect` turns a path or URL into a `Store`, and a `Root` says where a manifest's paths lead."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from shardkit.runtime.validation import Location
-from shardkit.storage.address import Address
-from shardkit.storage.base import PRIVATE, TEMPORARY, Files, Store
-from shardkit.storage.local import LocalStore
-from shardkit.storage.root import Root, store_at
+from shardkit.errors import Fault
+from shardkit.runtime.arrays import T, any_has
+from shardkit.runtime.validation import Location as Location
+from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
+from shardkit.storage.base import PRIVATE as PRIVATE, Answers, Files as Files, Store as Store, one_by_one
+from shardkit.storage.local import LocalStore as LocalStore
+from shardkit.storage.remote import RemoteStore
 
-__all__ = [
-    "PRIVATE",
-    "TEMPORARY",
-    "Files",
-    "LocalStore",
-    "Location",
-    "Root",
-    "StorageOptions",
-    "Store",
-    "connect",
-    "connect_images",
-    "connect_parent",
-]
+_HOME, _WEB, _NOWHERE = "", "http://", "-"
 
 StorageOptions = Mapping[str, Any] | None
+
+
+def store_at(address: Address, options: StorageOptions) -> Store:
+    return LocalStore(address.path) if address.protocol == "file" else RemoteStore(address, options or {})
+
+
+class Root(NamedTuple):
+    """Paths lead to its store or, for a row that is a URL, to that URL's."""
+
+    store: Files
+    options: StorageOptions = None
+
+    def __repr__(self) -> str:
+        return repr(self.store)
+
+    def route(self, name: str) -> tuple[str, str]:
+        """Return the origin that serves a name, and the name there."""
+        if not (found := URL.match(name)):
+            return _HOME, name
+        protocol = ALIASES.get(found[1].lower(), found[1].lower())
+        if protocol == "http":
+            # Headers and other options go only to the root's own host, whatever a manifest names.
+            is_home = isinstance(self.store, RemoteStore) and name.startswith(self.store.address.origin + "/")
+            return _HOME if is_home else _WEB, name
+        if protocol not in ENDPOINTS or (protocol == "file" and not self.store.is_local):
+            return _NOWHERE, name
+        if protocol == "file":
+            return _HOME, name[found.end() :]
+        host, _, path = name[found.end() :].partition("/")
+        return found[0] + host, path
+
+    def store_of(self, origin: str) -> Files | None:
+        if origin in (_HOME, _NOWHERE):
+            return self.store if origin == _HOME else None
+        store = store_at(Address.parse(origin), None if origin == _WEB else self.options)
+        store.retry_seconds = self.store.retry_seconds
+        return store
+
+    def _routed(
+        self,
+        call: Callable[[Files, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
+        names: Sequence[str],
+        known_good: Sequence[str],
+    ) -> Iterator[tuple[int, T | Fault]]:
+        groups: dict[str, dict[int, str]] = defaultdict(dict)
+        for position, (origin, name) in enumerate(map(self.route, names)):
+            groups[origin][position] = name
+        known = sorted(map(self.route, known_good))
+        for origin, group in groups.items():
+            positions = list(group)
+            if (store := self.store_of(origin)) is None:
+                yield from ((position, Fault.MISSING) for position in positions)
+                continue
+            for at, outcome in call(store, list(group.values()), [name for place, name in known if place == origin]):
+                yield positions[at], outcome
+
+    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
+        if not any_has([*names, *known_good], "://"):
+            return self.store.read_neighbours(names, known_good)
+        outcomes = self._routed(Files.read, names, known_good)
+        return ((at, outcome if isinstance(outcome, Fault) else [outcome]) for at, outcome in outcomes)
+
+    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+        return one_by_one(self.read_neighbours(names, known_good))
+
+    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+        if not any_has([*names, *known_good], "://"):
+            return self.store.stat(names, known_good)
+        return self._routed(Files.stat, names, known_good)
 
 
 def connect(folder: Location, options: StorageOptions = None) -> Store:

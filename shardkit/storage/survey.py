@@ -9,7 +9,7 @@ import numpy as np
 
 from shardkit.errors import Fault
 from shardkit.runtime.arrays import Array, any_has, hashes, pick
-from shardkit.storage.root import Root
+from shardkit.storage import Root
 
 _FEWEST_TO_LIST = 8
 _ROWS_A_PAGE = 50  # a page of 1,000 names takes about as long as this many single look-ups

@@ -19,9 +19,8 @@ from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import ParsingKeywords, per_manifest
-from shardkit.sources.rejects import advice, all_bad_rows, bad_rows, listed
 from shardkit.sources.sniffing import LabelOptions
-from shardkit.sources.spool import Spool, SpooledManifest
+from shardkit.sources.spool import Spool, SpooledManifest, advice, all_bad_rows, bad_rows, listed
 from shardkit.storage import Location, Root, StorageOptions, connect_images, connect_parent
 from shardkit.storage.base import MAX_FILE_BYTES
 from shardkit.storage.survey import SizeSurvey
@@ -65,10 +64,8 @@ def _names(spool: Spool, spooled: SpooledManifest, cell: str) -> Iterator[list[s
 def _checked(spool: Spool, spooled: SpooledManifest, report: CheckReport) -> Iterator[Block]:
     """Yield a manifest's rows with the faults that their files' sizes show. Count repeats and bytes into the report."""
     schema, root = Schema.of(spooled.description.field_type()), spooled.description.root
-    surveys = [
-        SizeSurvey(root, partial(_names, spool, spooled, cell), len(spooled.positions)).results()
-        for cell in schema.files.values()
-    ]
+    columns = (partial(_names, spool, spooled, cell) for cell in schema.files.values())
+    surveys = [SizeSurvey(root, names, len(spooled.positions)).results() for names in columns]
     for (_, block), (sizes, is_repeat), *of_fields in zip(spool.sweep(spooled.positions), *surveys, strict=True):
         good = np.flatnonzero(block.faults == 0)
         block.faults[block.faults == Fault.FILTERED] = 0

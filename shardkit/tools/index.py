@@ -9,20 +9,13 @@ from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
-from shardkit.dataset.index import (
-    Index,
-    Reject,
-    Run,
-    Shard,
-    Split,
-    load_index,
-    offsets_name,
-    rejects_name,
-    rejects_of,
-    write_rejects,
-)
+from shardkit.dataset.index import Index, Reject, Run, Shard, Split, load_index, offsets_name, rejects_of, write_rejects
+from shardkit.dataset.shards import ShardReader
 from shardkit.errors import DatasetError, TooManyRejects, UsageError
+from shardkit.formats.foreign import ForeignRecord, offsets_file, offsets_line
+from shardkit.formats.webdataset import HEADER_BYTES, KEY_DIGITS, member_offsets
 from shardkit.images.depth import WhiteLevel, common_level
+from shardkit.runtime.arrays import lengths
 from shardkit.runtime.display import counted
 from shardkit.runtime.names import SPLIT_WORD
 from shardkit.runtime.progress import ProgressBar
@@ -30,15 +23,48 @@ from shardkit.runtime.validation import check_split, one_of, tolerated_rejects, 
 from shardkit.runtime.workers import Pool
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import PackedTexts
-from shardkit.schema.field import Schema
-from shardkit.schema.sidecar import SidecarWriter
+from shardkit.schema.field import FileField, Schema
+from shardkit.schema.sidecar import Sidecar, SidecarWriter
 from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, lease
-from shardkit.tools.offsets import write_offsets
 from shardkit.tools.scan import SampleKeys, Scan, scan
 
 _SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
 _SPLIT = re.compile(rf"(?i)(?<![a-z])({SPLIT_WORD})(?-i:(?![a-z]))")
 _BYTES_A_SECOND = 20_000_000
+
+
+def _tar_records(schema: Schema, image_extension: str, sidecar: Sidecar) -> Iterator[ForeignRecord]:
+    """Work out the members of a tar that shardkit wrote."""
+    block = sidecar.block(schema)
+    # Raw pixels have a header of their own before the image's offset.
+    sizes = {image_extension: sidecar["image_offset"].astype(int) + sidecar["image_length"] - HEADER_BYTES}
+    for field in schema.fields:
+        if isinstance(field, FileField):
+            sizes[field.extension] = sidecar[f"{field.file}_length"].astype(int)
+        else:
+            extension, contents = field.member(block)
+            sizes[extension] = lengths(contents)
+    members = []
+    for offsets, size in zip(member_offsets(list(sizes.values())), sizes.values(), strict=True):
+        starts = sidecar["offset"].astype(int) + offsets
+        members.append(map(slice, starts.tolist(), (starts + size).tolist()))
+    for row, *places in zip(sidecar["row"].tolist(), *members, strict=True):
+        fields = {extension: [place] for extension, place in zip(sizes, places, strict=True)}
+        yield ForeignRecord(0, 0, fields, f"{row:0{KEY_DIGITS}d}")
+
+
+def _write_offsets(store: Store, index: Index) -> None:
+    """Write the offsets of the shards that shardkit wrote, from their sidecars alone."""
+    for name, split in index.splits.items():
+        shards = ShardReader.of(store, index, name)
+        shards.confirm_present()
+        for shard, sidecar in zip(split.shards, shards.sidecars(), strict=True):
+            if split.format == "webdataset":
+                records = _tar_records(index.schema, split.image_extension, sidecar)
+            else:
+                places = zip(sidecar["offset"].tolist(), sidecar["length"].tolist(), strict=True)
+                records = (ForeignRecord(start, start + size, {}) for start, size in places)
+            store.put(offsets_name(shard.name), offsets_file(split.format, list(map(offsets_line, records))))
 
 
 def _split_of(name: str) -> str:
@@ -96,7 +122,7 @@ class _Adoption:
 
     def _run(self, split: str, bad: list[Reject], white_level: float | None) -> Run:
         shards = self._shards.get(split, [])
-        written, listed = sum(shard.count for shard in shards), rejects_name(split, 0) if bad else None
+        written, listed = sum(shard.count for shard in shards), Index(self._schema).rejects_name(split) if bad else None
         if listed:
             with self._store.create(f"{PRIVATE}/{listed}") as file:
                 write_rejects(file, bad)
@@ -221,7 +247,7 @@ def index(
     with lease.hold(store):
         if is_ours:
             dataset = load_index(store)
-            write_offsets(store, dataset)
+            _write_offsets(store, dataset)
         else:
             dataset = _adopt(store, splits, keys, workers, quiet).finish(Index.load(store), max_bad, white)
             dataset.save(store)

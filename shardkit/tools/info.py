@@ -1,5 +1,6 @@
 """`shardkit info` and `shardkit ls`: what a dataset holds, from its index and sidecars alone."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -33,25 +34,23 @@ class Spread:
         least, greatest = int(values[0]), int(values[-1])
         step = -(-(greatest - least + 1) // _BINS)
         totals = np.bincount((values - least) // step, times).astype(np.int64).tolist()
-        bins = [
-            (low, min(low + step - 1, greatest), total)
-            for low, total in zip(range(least, greatest + 1, step), totals, strict=True)
-        ]
+        lows = range(least, greatest + 1, step)
+        bins = [(low, min(low + step - 1, greatest), total) for low, total in zip(lows, totals, strict=True)]
         return cls(least, int(values[np.cumsum(times).searchsorted(times.sum() / 2)]), greatest, bins)
 
     def lines(self, title: str, with_bars: bool = True) -> list[str]:
         if self.min == self.max:
             return [f"{title}: {self.min:,}"]
+        lines = [f"{title}: {self.min:,} to {self.max:,}, median {self.median:,}"]
+        if with_bars:
+            lines += [f"  {name:>13} {count:>11,} {'#' * length}".rstrip() for name, count, length in self.bars(_BAR)]
+        return lines
+
+    def bars(self, longest: int) -> Iterator[tuple[str, int, int]]:
+        """Yield each bin's name, its count and the length of its bar."""
         most = max(count for _, _, count in self.histogram)
-        bars = [
-            f"  {bin_name(low, high):>13} {count:>11,} {'#' * -(-count * _BAR // most)}".rstrip()
-            for low, high, count in self.histogram
-        ]
-        return [f"{title}: {self.min:,} to {self.max:,}, median {self.median:,}", *(bars if with_bars else [])]
-
-
-def bin_name(low: int, high: int) -> str:
-    return f"{low}" if low == high else f"{low}-{high}"
+        for low, high, count in self.histogram:
+            yield f"{low}" if low == high else f"{low}-{high}", count, math.ceil(count * longest / most)
 
 
 @dataclass(frozen=True)

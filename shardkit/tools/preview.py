@@ -19,7 +19,7 @@ from shardkit.runtime.arrays import scattered
 from shardkit.runtime.display import counted, human_size, printable
 from shardkit.runtime.validation import whole_number
 from shardkit.storage import Location, StorageOptions, Store, connect, connect_parent
-from shardkit.tools.info import SplitInfo, Spread, bin_name, describe
+from shardkit.tools.info import SplitInfo, Spread, describe
 
 _MAX_SAMPLES, _MAX_PIXELS, _MAX_SIDE, _MAX_TEXT, _REJECTS, _RARE = 2000, 100_000, 4000, 500, 50, 40
 _HEAD = """<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="generator" content="shardkit">
@@ -73,12 +73,8 @@ def _figures(title: str, data: Dataset, positions: list[int]) -> str:
 
 
 def _histogram(title: str, spread: Spread) -> str:
-    most = max(count for _, _, count in spread.histogram)
-    rows = (
-        f'<tr><td class="number">{bin_name(low, high)}<td class="number">{count:,}'
-        f'<td><div class="bar" style="width: {-(-count * 160 // most)}px"></div>'
-        for low, high, count in spread.histogram
-    )
+    row = '<tr><td class="number">{}<td class="number">{:,}<td><div class="bar" style="width: {}px"></div>'
+    rows = (row.format(*bar) for bar in spread.bars(160))
     return f"<section><h3>{title}, median {spread.median:,}</h3><table>{''.join(rows)}</table></section>"
 
 

@@ -18,7 +18,7 @@ from google_crc32c import value as crc32c
 from shardkit.dataset.index import Shard
 from shardkit.errors import DatasetError, Fault, ImageTooLarge
 from shardkit.formats import foreign
-from shardkit.formats.foreign import ForeignRecord, Value
+from shardkit.formats.foreign import ForeignRecord, Value, offsets_file, offsets_line
 from shardkit.images import jpeg
 from shardkit.images.checking import fault_of, inspect
 from shardkit.images.common import OTHER
@@ -32,7 +32,6 @@ from shardkit.schema.field import Field, FileField, LabelStats, Schema
 from shardkit.sources.sniffing import field_type_of
 from shardkit.storage import Store
 from shardkit.storage.base import MAX_FILE_BYTES
-from shardkit.tools.offsets import offsets_file, offsets_line
 
 _IMAGE = re.compile(rf"(?i)image/encoded|images?|img|(?:image|img)_(?:raw|bytes|data)|encoded|{IMAGE_EXTENSION[2:]}")
 _TEXT = re.compile(r"(?i)image/text|text/string|text|(?:gt\.)?txt|transcription|caption")

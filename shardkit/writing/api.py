@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Unpack
 
-from shardkit.errors import OutputError, UsageError, WorkerError
+from shardkit.errors import NEEDS_LESS_MEMORY, OutputError, UsageError, WorkerError
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.recipe import MaskRule
 from shardkit.runtime.validation import check_encoding, check_split, one_of, tolerated_rejects, whole_number
@@ -33,7 +33,7 @@ def _explained() -> Iterator[None]:
     except OSError as error:  # stores explain their own failures, so this is that of a temporary file
         raise OutputError.of(error.filename or "a temporary file, in OUT or TMPDIR", error) from error
     except MemoryError:
-        raise WorkerError("out of memory. The same command resumes; fewer --workers need less memory.") from None
+        raise WorkerError(f"out of memory. {NEEDS_LESS_MEMORY}") from None
 
 
 def write(

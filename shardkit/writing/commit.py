@@ -3,17 +3,15 @@
 import re
 from dataclasses import replace
 
-from shardkit.dataset.index import INDEX_FILE, Index, Run, Split, Swap, offsets_name, rejects_name, write_rejects
+from shardkit.dataset.index import INDEX_FILE, Index, Run, Split, Swap, offsets_name, write_rejects
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
 from shardkit.schema.sidecar import Sidecar
-from shardkit.sources.rejects import by_reason, listed
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, by_reason, listed
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
-from shardkit.writing.job import work_folder
-from shardkit.writing.plan import Plan
+from shardkit.writing.plan import Plan, work_folder
 from shardkit.writing.resume import SavedState, SplitProgress, discard_work
 from shardkit.writing.settings import recorded
 
@@ -105,7 +103,7 @@ def _run_of(plan: Plan, spool: Spool, progress: SplitProgress) -> Run:
         written=written,
         filtered=rows.filtered,
         rejects=by_reason(bad),
-        rejects_file=rejects_name(job.split, len(plan.base.runs_of(job.split))) if len(bad) else None,
+        rejects_file=plan.base.rejects_name(job.split) if len(bad) else None,
         mask_values=job.schema.label.run_values(sidecars),
     )
 

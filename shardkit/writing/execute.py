@@ -1,7 +1,7 @@
 """Carry out a plan: give each row its split, make the splits' shards, commit them, and report what was done."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import islice
 
 from shardkit.dataset.index import Reject, Run, Shard, rejects_of
@@ -10,8 +10,7 @@ from shardkit.runtime.display import counted, human_size, logger
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.validation import tolerated_rejects
 from shardkit.runtime.workers import Pool
-from shardkit.sources.rejects import all_bad_rows, listed, place_of
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, all_bad_rows, listed, place_of
 from shardkit.storage import Store
 from shardkit.writing.commit import Output, commit
 from shardkit.writing.plan import Plan
@@ -94,10 +93,8 @@ class Report:
             lines.append(f"The masks have the values {', '.join(map(str, self.mask_values))}.{hint}")
         if self.white_level:
             lines.append(f"In images of more than 8 bits, {self.white_level} is white.")
-        lines += [
-            f"Split '{one.split}' also has the images of {counted(one.rows, 'row')}, such as {one.example}"
-            for one in self.overlaps
-        ]
+        for split, rows, example in map(astuple, self.overlaps):
+            lines.append(f"Split '{split}' also has the images of {counted(rows, 'row')}, such as {example}")
         if self.rejected:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
             lines.append(f"Rejected {self.rejected:,} of {counted(self.rows, 'row')}: {reasons}.")

@@ -18,10 +18,10 @@ from shardkit.errors import Fault, OutputError
 from shardkit.formats.framing import shard_format
 from shardkit.runtime.arrays import Array, bounds, cache_sized, spans, split_by_size
 from shardkit.schema.sidecar import SidecarWriter
-from shardkit.sources.rejects import REJECTED, all_bad_rows, bad_rows
+from shardkit.sources.spool import REJECTED, all_bad_rows, bad_rows
 from shardkit.storage.base import ByteRange, Checksummed
-from shardkit.writing.job import KEY_END, Job, count_below, order_keys
 from shardkit.writing.parts import RECEIPT, unpack
+from shardkit.writing.plan import KEY_END, Job, count_below, order_keys
 
 ORDER = np.dtype([("part", "<u4"), *RECEIPT.descr])
 _SLICE_ROWS = 1 << 16

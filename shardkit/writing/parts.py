@@ -17,11 +17,11 @@ from shardkit.runtime.redaction import redact_image
 from shardkit.schema.block import Block, PackedTexts
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import number_columns
-from shardkit.sources.rejects import bad_rows
+from shardkit.sources.spool import bad_rows
 from shardkit.storage import Store
 from shardkit.storage.base import Checksummed
 from shardkit.writing.fetch import FileFetcher, stop_if_fatal
-from shardkit.writing.job import Job, order_keys
+from shardkit.writing.plan import Job, order_keys
 
 # A receipt has one of these for each row, in key order. A reject has a fault and no item.
 RECEIPT = np.dtype([("offset", "<u8"), ("position", "<u4"), ("length", "<u4"), ("item_length", "<u4"), ("fault", "u1")])

@@ -15,15 +15,13 @@ from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import logger
-from shardkit.sources.rejects import all_bad_rows
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, all_bad_rows
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
 from shardkit.writing.fetch import FileFetcher
 from shardkit.writing.gather import FinishedGroup
-from shardkit.writing.job import Job, work_folder
 from shardkit.writing.parts import any_is_mended
-from shardkit.writing.plan import Plan
+from shardkit.writing.plan import Job, Plan, work_folder
 from shardkit.writing.schedule import Schedule
 from shardkit.writing.splits import SplitRows
 

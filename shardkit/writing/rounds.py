@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 from shardkit.dataset.index import shard_name
 from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array
-from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.watchdog import Watchdog, doctor_command, stall_seconds
+from shardkit.runtime.progress import ProgressBar, Watchdog, doctor_command, stall_seconds
 from shardkit.runtime.workers import Call, Pool
-from shardkit.sources.rejects import all_bad_rows, bad_rows, too_many
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, all_bad_rows, bad_rows, too_many
 from shardkit.writing.fetch import FileFetcher
 from shardkit.writing.gather import Cutter, FinishedGroup, ShardGroup, gather, part_name
-from shardkit.writing.job import KEY_END, count_below, order_keys
 from shardkit.writing.parts import encode
+from shardkit.writing.plan import KEY_END, count_below, order_keys
 from shardkit.writing.resume import SplitProgress
 
 

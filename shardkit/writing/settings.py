@@ -63,12 +63,8 @@ class Layout:
         whole_number("--seed", self.seed, 0)
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "format": self.format,
-            "shard_size": str(self.shard_size),
-            "shuffle": bool(self.shuffle),
-            "seed": int(self.seed) if self.shuffle else 0,
-        }
+        seed = int(self.seed) if self.shuffle else 0
+        return {"format": self.format, "shard_size": str(self.shard_size), "shuffle": bool(self.shuffle), "seed": seed}
 
 
 class Holdout(NamedTuple):
@@ -120,11 +116,9 @@ def validated(chosen: dict[str, Any], mask_rule: MaskRule, white: WhiteLevel) ->
     values = _DEFAULTS | chosen
     one_of("--channels", values["channels"], (None, 1, 3))
     one_of("--store", values["store"], STORES)
-    return (
-        Holdout.parse(values["holdout"]),
-        Layout(values["format"], ShardSize.parse(values["shard_size"]), values["shuffle"], values["seed"]),
-        Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule, white),
-    )
+    layout = Layout(values["format"], ShardSize.parse(values["shard_size"]), values["shuffle"], values["seed"])
+    recipe = Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule, white)
+    return Holdout.parse(values["holdout"]), layout, recipe
 
 
 def _of_append(index: Index, split: str) -> dict[str, Any]:

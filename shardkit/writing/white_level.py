@@ -21,8 +21,7 @@ from shardkit.runtime.workers import Call, Pool
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.rejects import place_of
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, place_of
 from shardkit.writing.fetch import FileFetcher
 
 _TASK_ROWS = 512

@@ -72,6 +72,7 @@ def recorder(tf, seen):
     return model
 
 
+pytestmark = pytest.mark.slow
 FIT = {"size": (8, 8), "channels": 1, "fields": ("image", "index")}
 
 
@@ -80,7 +81,6 @@ def undisturbed(data, epochs):
     return [index.tolist() for _ in range(epochs) for _, index in loader]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("start_step", [0, 11, 14])
 def test_fit_with_validation_over_epochs(tf, data, start_step):
     seen = []
@@ -109,7 +109,6 @@ def test_an_input_pipeline_for_each_tf_worker(tf, data):
     assert seen == [index.tolist() for index in data.batches(25, rank=1, world_size=2, **options)]
 
 
-@pytest.mark.slow
 def test_a_killed_fit_resumes_with_the_next_batch(tf, data, tmp_path):
     text = """
 import os, sys, keras, shardkit, tensorflow as tf
@@ -134,7 +133,6 @@ recorder(tf, seen).fit(train.prefetch(3), epochs=3, verbose=0, callbacks=callbac
         resumed.fit(train, steps_per_epoch=2, verbose=0, shuffle=False, callbacks=callbacks)
 
 
-@pytest.mark.slow
 def test_two_torch_ranks_finish_an_uneven_epoch(data, tmp_path):
     (tmp_path / "rank.py").write_text("""
 import os, sys, shardkit, torch

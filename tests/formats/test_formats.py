@@ -92,6 +92,7 @@ def framed(format, row, path, label, image, side=1):
     return record, block.numbers["image_offset"][0]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(SIZES, SIZES, SIZES, st.integers(1, 10**6))
 def test_records_parse_as_protobuf_at_every_varint_edge(tf, tmp_path_factory, image, path, label, side):

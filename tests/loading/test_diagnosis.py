@@ -61,6 +61,7 @@ def test_watch_takes_any_iterable(capsys):
     assert "bound by the model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_watch_gives_its_verdict_when_a_loop_breaks(data):
     verdicts = []
     watched = shardkit.watch(data.batches(10, **OPTIONS), verdicts.append)

@@ -58,6 +58,7 @@ def test_resizing_at_write_time_gives_the_same_pixels(data, corpus, out, store, 
     assert shardkit.open(out)[0].format == store
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.integers(1, 120),
@@ -206,6 +207,7 @@ def test_kept_batches_are_never_overwritten(data):
     assert by_index(kept) == by_index(data.batches(4, workers=0, **LIGHT))
 
 
+@pytest.mark.slow
 def test_workers_stop_and_leave_nothing(data):
     gc.collect()
     before = psutil.Process().num_fds()
@@ -244,6 +246,7 @@ list(shardkit.open({data.shards.store.url!r}).batches(4, size=(8, 8), workers=2,
         wait_until(lambda: not any(map(is_alive, workers)), 5)
 
 
+@pytest.mark.slow
 def test_it_needs_no_room_in_dev_shm(data, tmp_path):
     if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to mount")

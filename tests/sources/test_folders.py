@@ -112,6 +112,7 @@ def test_other_databases_are_refused(tmp_path, entries, message):
         read(database(tmp_path / "db", entries))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spelling", "place", "options"),
     [

@@ -5,6 +5,10 @@ from hypothesis import given, strategies as st
 
 from helpers import cli, contents, lay
 from shardkit.errors import Fault, ManifestError
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.options import Parsing
+from shardkit.sources.reading import ManifestReader
+from shardkit.sources.sniffing import LabelOptions
 
 ROWS = [("a/1.jpg", "north gate"), ("b c.PNG", "007"), ("字.jpg", ' "NA" \\frac'), ("a/2.jpg", "")]
 CLEAN = "".join(f"{path}\t{label}\n" for path, label in ROWS)
@@ -164,3 +168,16 @@ def test_chinese_paths_and_a_bom_in_any_locale(tmp_path, out):
 )
 def test_labels_stay_as_typed(parse, text, labels):
     assert [label for _, label in parse(text, "annotation_train.txt")] == labels
+
+
+def test_a_list_may_come_through_a_pipe(corpus, out):
+    text = f'path,label\n{corpus.rows[0][0]},"a, b"\n'
+    assert cli("write", "/dev/stdin", out, "--root", corpus.root, input=text).returncode == 0
+    assert contents(out) == [(corpus.rows[0][0], "a, b")]
+
+
+def test_quotes_far_down_a_table_are_known_before_a_row_is_read(tmp_path):
+    lay(tmp_path, {"m.csv": "path\tlabel\n" + "a.jpg\tplain\n" * 100_000 + 'b.jpg\t"a ""b"""\n'})
+    reader = ManifestReader(Manifest(tmp_path / "m.csv", Parsing(), None), LabelOptions())
+    assert reader.description.dialect == "tsv"
+    assert list(reader)[-1].labels[-1] == 'a "b"'

@@ -234,6 +234,7 @@ def test_sftp_refuses_unknown_hosts_and_keeps_the_password(place, corpus, tmp_pa
     assert PASSWORD not in f"{refusal.value}{report!r}{tree(out)}"
 
 
+@pytest.mark.slow
 def test_a_zip_as_root_here_or_in_a_bucket(corpus, place, tmp_path, expected):
     archive = shutil.make_archive(tmp_path / "images", "zip", corpus.root)
     bucket = place("s3", {"images.zip": (tmp_path / "images.zip").read_bytes()})

@@ -88,6 +88,7 @@ def test_write_and_check_from(place, kind, tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITABLE)
 def test_write_to(place, kind, corpus, tmp_path, out, monkeypatch):
     manifest, target = corpus.listing(tmp_path / "m.txt", corpus.rows[:40]), place(kind)

@@ -99,6 +99,7 @@ def test_tfrecords_are_adopted_unchanged(tf, corpus, tmp_path, out, compression)
     assert before.items() <= tree(out).items()
 
 
+@pytest.mark.slow
 def test_tars_with_odd_images_and_bad_samples(out, place):
     colour = np.full((32, 64, 3), (200, 40, 90), np.uint8)
     files = {

@@ -176,6 +176,7 @@ def test_an_unfinished_run_blocks_another_only_once_it_has_a_shard(corpus, tmp_p
     assert tree(out) == tree(tmp_path / "expected")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", "s3"])
 def test_another_machines_lease_holds_while_it_beats(place, kind, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
@@ -214,6 +215,7 @@ def test_a_vanished_folder_is_an_outage_and_no_rejects(tmp_path, out, monkeypatc
     assert write(manifest, out, root=corpus.root).written == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 10])
 def test_no_room_at_all_is_no_traceback(corpus, place, limit):
     bucket = place("s3")
@@ -236,3 +238,14 @@ def test_workers_that_cannot_start(corpus, out, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", refuse)
     with pytest.raises(shardkit.errors.WorkerError, match="--workers 1"):
         write(corpus.manifest, out, workers=2)
+
+
+def test_what_another_release_left_unfinished_is_made_afresh(corpus, tmp_path, out, caplog):
+    write(corpus.manifest, tmp_path / "expected", shard_size=10)
+    assert crashing(40, lambda: write(corpus.manifest, out, shard_size=10))
+    assert any(out.glob("*.tfrecord"))
+    state = {"identity": {"fingerprint": "f", "staged": False, "context": ["0.1.0", 0, None]}, "overwrite": False}
+    (out / "__shardkit__/work-train/run.json").write_text(json.dumps(state | {"plan": {}, "white_level": None}))
+    assert not write(corpus.manifest, out, shard_size=10).resumed
+    assert "Starting afresh" in caplog.text
+    assert tree(out) == tree(tmp_path / "expected")

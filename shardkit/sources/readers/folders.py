@@ -22,7 +22,7 @@ from shardkit.storage import Root, Store
 
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 _BLOCK, _SORTED_AT_ONCE, _SAMPLE, _MAX_DEPTH = 4096, 100_000, 5000, 32
-_IMAGE = re.compile(IMAGE_EXTENSION + r"(?=\0|$)")
+_IMAGE = re.compile(IMAGE_EXTENSION + "$")
 _HIDDEN = (".", "__MACOSX/", "@eaDir/")
 _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
 _MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
@@ -85,8 +85,7 @@ def walk(store: Store, folder: str = "") -> Iterator[str]:
 def _unlabelled(paths: Iterable[str]) -> Iterator[Block]:
     first = 1
     for batch in _batches(paths):
-        are_all_images = len(_IMAGE.findall("\0".join(batch))) == len(batch)  # takes half the time of a loop
-        images = batch if are_all_images else list(filter(_IMAGE.search, batch))
+        images = list(filter(_IMAGE.search, batch))
         yield Block.of(images, [""] * len(images), range(first, first + len(images))).storable()
         first += len(images)
 

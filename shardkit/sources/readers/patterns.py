@@ -43,10 +43,8 @@ class Pattern:
 
     def parse(self, lines: Lines) -> Block:
         """Split lines into columns in one pass of the regex engine. Blank lines are no rows."""
-        pieces = self._regex.split(lines.text)
-        paths, labels, misfits = (
-            pieces[self._regex.groupindex[name] :: self._regex.groups + 1] for name in ("path", "label", "misfit")
-        )
+        pieces, step = self._regex.split(lines.text), self._regex.groups + 1
+        paths, labels, misfits = (pieces[self._regex.groupindex[name] :: step] for name in ("path", "label", "misfit"))
         numbers: Sequence[int] = range(lines.first, lines.first + len(paths))
         if len(paths) != lines.size:  # a quoted cell has line breaks
             breaks = (found[0].count("\n") for found in self._regex.finditer(lines.text))
@@ -101,7 +99,7 @@ def _finish_iam_ok(block: Block) -> Block:
 
 
 def _finish_mxnet(block: Block) -> Block:
-    labels = POINT_ZERO.sub("", "\n".join([*block.labels, ""]))  # one search takes a third of the time of a loop
+    labels = POINT_ZERO.sub("", "\n".join([*block.labels, ""]))  # twice as fast as a loop
     block.labels[:] = labels.replace("\t", " ").split("\n")[:-1]
     return block
 

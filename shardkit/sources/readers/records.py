@@ -68,10 +68,8 @@ class RecordKeys:
         records = [record for record in sample if isinstance(record, dict)]
         keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
         cells = {key: [record.get(key) for record in records] for key in keys}
-        columns = [
-            ColumnHead(key, [_label(cell[0] if isinstance(cell, list) and cell else cell) or "" for cell in cells[key]])
-            for key in keys
-        ]
+        firsts = {key: [cell[0] if isinstance(cell, list) and cell else cell for cell in cells[key]] for key in keys}
+        columns = [ColumnHead(key, [_label(cell) or "" for cell in firsts[key]]) for key in keys]
         self.choice: ColumnChoice = choose(name, columns, parsing)
         self.path, self.label = keys[self.choice.path], keys[self.choice.label]
         if 2 * sum(_label(cell) is None and cell is not None for cell in cells[self.label]) > len(records):

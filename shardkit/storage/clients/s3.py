@@ -230,9 +230,7 @@ class BulkS3Client(Client):
         return self._either(path, fast, lambda: self._sure.range(path, start, stop))
 
     async def size(self, path: str) -> int:
-        return self._either(
-            path, lambda store, key: int(obstore.head(store, key)["size"]), lambda: self._sure.size(path)
-        )
+        return self._either(path, lambda store, key: obstore.head(store, key)["size"], lambda: self._sure.size(path))
 
     async def page(self, folder: str, token: str) -> Page | None:
         key = folder.partition("/")[2]
