@@ -6,14 +6,15 @@ Names load on first use, so importing shardkit loads neither NumPy nor any frame
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shardkit.errors import ShardkitError as ShardkitError
+
 if TYPE_CHECKING:
     from shardkit.adapters.keras import KerasCheckpoint as KerasCheckpoint, KerasWatch as KerasWatch
-    from shardkit.errors import ShardkitError as ShardkitError
+    from shardkit.alphabet import Alphabet as Alphabet
     from shardkit.loading.geometry import preprocess as preprocess
     from shardkit.loading.loader import Loader as Loader
     from shardkit.loading.watch import watch as watch
-    from shardkit.reading import Dataset as Dataset, Mix as Mix, Sample as Sample, mix as mix, open as open
-    from shardkit.schema.alphabet import Alphabet as Alphabet
+    from shardkit.opening import Dataset as Dataset, Mix as Mix, Sample as Sample, mix as mix, open as open
     from shardkit.tools.check import CheckReport as CheckReport, check as check, stat as stat
     from shardkit.tools.doctor import doctor as doctor
     from shardkit.tools.index import index as index
@@ -26,12 +27,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 _HOMES = {
     "adapters.keras": ["KerasCheckpoint", "KerasWatch"],
+    "alphabet": ["Alphabet"],
     "errors": ["ShardkitError"],
     "loading.geometry": ["preprocess"],
     "loading.loader": ["Loader"],
     "loading.watch": ["watch"],
-    "reading": ["Dataset", "Mix", "Sample", "mix", "open"],
-    "schema.alphabet": ["Alphabet"],
+    "opening": ["Dataset", "Mix", "Sample", "mix", "open"],
     "tools.check": ["CheckReport", "check", "stat"],
     "tools.doctor": ["doctor"],
     "tools.index": ["index"],

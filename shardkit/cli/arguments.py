@@ -10,7 +10,7 @@ from typing import Any
 from shardkit import __version__
 from shardkit.errors import UsageError
 from shardkit.formats import FORMATS
-from shardkit.images import STORES
+from shardkit.images import STORE_CHOICES
 from shardkit.runtime.display import safe_lines
 from shardkit.runtime.redaction import SECRET_NAME
 from shardkit.schema import FIELD_TYPES
@@ -85,7 +85,7 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the manifest's order")
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
     add("--channels", type=int, choices=(1, 3), help="store every image as grey or as RGB")
-    add("--store", choices=STORES, help="default: original bytes")
+    add("--store", choices=STORE_CHOICES, help="default: original bytes")
     add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add = parser.add_argument_group("the run").add_argument
     add("--max-bad", metavar="N", help="rejects tolerated, as rows (500) or a share (1%%)")

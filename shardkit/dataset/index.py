@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import IO, Any
 
-from shardkit.dataset.paths import Origin
+from shardkit.dataset.paths import RecordedRoot
 from shardkit.errors import DatasetError
 from shardkit.formats import FORMATS
 from shardkit.runtime.display import excerpt, json_line
@@ -133,8 +133,8 @@ class Index:
         return next(filter(None, (run.settings.get("white_level") for run in self.runs)), None)
 
     @cached_property
-    def origins(self) -> list[Origin]:
-        return sorted({Origin(*root) for run in self.runs for root in run.roots}, key=lambda origin: origin[:2])
+    def roots(self) -> list[RecordedRoot]:
+        return sorted({RecordedRoot(*root) for run in self.runs for root in run.roots}, key=lambda root: root[:2])
 
     def without(self, names: Collection[str]) -> "Index | None":
         """Return the dataset less some splits, or None if nothing else is in it."""

@@ -34,7 +34,7 @@ def canonical(paths: list[str], root: str | None = None, drop_prefix: str | None
     return normalised(names)
 
 
-class Origin(NamedTuple):
+class RecordedRoot(NamedTuple):
     """The root of a dataset's rows, from one row on."""
 
     first_row: int
@@ -58,13 +58,13 @@ class Origin(NamedTuple):
         return addresses
 
 
-def by_origin(
-    spell: Callable[[Origin, list[str]], list[str]], origins: Sequence[Origin], rows: Array, paths: list[str]
+def by_root(
+    spell: Callable[[RecordedRoot, list[str]], list[str]], roots: Sequence[RecordedRoot], rows: Array, paths: list[str]
 ) -> list[str]:
-    """Apply `Origin.relative` or `Origin.absolute` to the paths of some rows, each by its own origin."""
+    """Apply `RecordedRoot.relative` or `RecordedRoot.absolute` to the paths of some rows, each by its own root."""
     if not paths:
         return []
-    which = np.searchsorted([origin.first_row for origin in origins], rows, "right") - 1
+    which = np.searchsorted([root.first_row for root in roots], rows, "right") - 1
     if which.min() == which.max():
-        return spell(origins[which[0]], paths)
-    return by_group(which, lambda origin, own: spell(origins[origin], pick(paths, own.tolist())))
+        return spell(roots[which[0]], paths)
+    return by_group(which, lambda root, own: spell(roots[root], pick(paths, own.tolist())))

@@ -11,7 +11,7 @@ from google_crc32c import value as crc32c
 
 from shardkit.dataset.index import Index, Shard
 from shardkit.errors import DatasetError, Fault
-from shardkit.runtime.arrays import Array, bounds, pick, spans, spans_of, split_by_size
+from shardkit.runtime.arrays import Array, bounds, joined_ranges, pick, spans, spans_of, split_by_size
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import Sidecar, number_columns
 from shardkit.storage import Store
@@ -62,11 +62,7 @@ class RecordReader:
         order = np.lexsort((entries["offset"], entries["shard"]))
         numbers, starts, sizes = (entries[name][order].astype(np.int64) for name in ("shard", "offset", "length"))
         stops = starts + sizes
-        apart = (numbers[1:] != numbers[:-1]) | (starts[1:] > stops[:-1] + gap)
-        apart |= starts[1:] // _RANGE_BYTES != starts[:-1] // _RANGE_BYTES
-        edges = np.flatnonzero(np.r_[True, apart, True])
-        firsts, lasts = edges[:-1], edges[1:] - 1
-        wanted = list(zip(numbers[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True))
+        wanted, edges = joined_ranges(numbers, starts, stops, gap, _RANGE_BYTES)
         pieces = (ranges or self.ranges)(wanted)
         found: list[bytes | Fault] = []
         pieces.reverse()  # each is dropped once its records are cut out
@@ -118,36 +114,29 @@ class ShardReader(RecordReader):
         checksums = [(shard.count, shard.size, shard.crc32c) for shard in self.shards]
         return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
 
-    def records(self) -> RecordReader:
+    def without_sidecars(self) -> RecordReader:
         return RecordReader(self.store, self.names, self.schema)
 
-    def entries(self, shard: int, sidecar: Sidecar, records: Array | None = None, out: Array | None = None) -> Array:
-        """Return the entries of some of a shard's records, or of all. They are put in `out`, if that is given."""
-        entries = np.empty(len(sidecar if records is None else records), self.entry_type) if out is None else out
-        entries["shard"], entries["record"] = shard, np.arange(len(entries)) if records is None else records
+    def entries(self, shard: int, sidecar: Sidecar, numbers: Array | None = None, out: Array | None = None) -> Array:
+        """Return the entries of a shard's records with some numbers, or of all. They go into `out`, if it is given."""
+        entries = np.empty(len(sidecar if numbers is None else numbers), self.entry_type) if out is None else out
+        entries["shard"], entries["record"] = shard, np.arange(len(entries)) if numbers is None else numbers
         for name in (entries.dtype.names or ())[2:]:
-            entries[name] = sidecar[name] if records is None else sidecar[name].take(records)
+            entries[name] = sidecar[name] if numbers is None else sidecar[name].take(numbers)
         return entries
 
     def sidecars(self, numbers: Iterable[int] | None = None) -> Iterator[Sidecar]:
         """Yield the sidecars of some shards, or of all, in order, fetching several at a time."""
-        batch: list[Shard] = []
-        held = 0
-        for number in range(len(self.shards)) if numbers is None else numbers:
-            batch.append(self.shards[number])
-            held += batch[-1].sidecar_size
-            if held > _SIDECAR_BYTES:
-                yield from self._fetch(batch)
-                batch, held = [], 0
-        yield from self._fetch(batch)
-
-    def _fetch(self, shards: list[Shard]) -> Iterator[Sidecar]:
-        ranges = [(shard.sidecar, 0, shard.sidecar_size) for shard in shards]
-        for shard, (name, _, _), data in zip(shards, ranges, self.store.ranges(ranges), strict=True):
-            if isinstance(data, Fault) or crc32c(data) != shard.sidecar_crc32c:
-                problem = data.detail if isinstance(data, Fault) else "the checksum is wrong"
-                raise DatasetError.at(self.store.locate(name), None, problem)
-            yield Sidecar(data)
+        wanted = self.shards if numbers is None else pick(self.shards, numbers)
+        sizes = np.array([shard.sidecar_size for shard in wanted])
+        for batch in split_by_size(np.arange(len(wanted)), sizes, _SIDECAR_BYTES):
+            shards = pick(wanted, batch)
+            files = self.store.ranges([(shard.sidecar, 0, shard.sidecar_size) for shard in shards])
+            for shard, data in zip(shards, files, strict=True):
+                if isinstance(data, Fault) or crc32c(data) != shard.sidecar_crc32c:
+                    problem = data.detail if isinstance(data, Fault) else "the checksum is wrong"
+                    raise DatasetError.at(self.store.locate(shard.sidecar), None, problem)
+                yield Sidecar(data)
 
     def confirm_present(self) -> None:
         """Fail now, not hours into training, if a shard is missing or has another size."""

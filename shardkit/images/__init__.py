@@ -3,4 +3,4 @@
 OpenCV and Pillow load on first need: plain crops that keep their bytes need neither.
 """
 
-STORES = ("original", "jpeg", "png", "raw")  # the ways in which an image can be stored
+STORE_CHOICES = ("original", "jpeg", "png", "raw")  # the ways in which an image can be stored

@@ -17,7 +17,7 @@ _MAX_SIDE = 10**6  # libpng's limit
 _LARGE_BYTES = 100_000_000
 
 Shape = tuple[int, int, int, int]  # format, height, width, channels
-# The shapes of a batch. One that is still to be found has the format OTHER.
+# The shapes of a block. One that is still to be found has the format OTHER.
 SHAPE = np.dtype([("format", "u1"), ("height", "<u4"), ("width", "<u4"), ("channels", "u1")])
 SHAPE_COLUMNS = SHAPE.names or ()
 Size = tuple[int, int]  # height, width

@@ -260,7 +260,7 @@ def _complained_of(files: list[bytes]) -> list[int]:
         failed.append(len(done) + len(failed))
 
 
-def cleared(files: Sequence[bytes]) -> Array:
+def ordinary_shapes(files: Sequence[bytes]) -> Array:
     """Return the shape of each file that is a sound, ordinary JPEG. Any other gets the format OTHER.
 
     An ordinary JPEG has one baseline scan, and before it nothing but a JFIF segment, comments, tables and the frame.

@@ -127,10 +127,6 @@ def _classes(shades: _Shades, rule: MaskRule, used: Array) -> Array:
     return shades.numbers
 
 
-def _used(shades: _Shades) -> Array:
-    return distinct_values(shades.places) if shades.places.dtype == np.uint8 else np.arange(len(shades.numbers))
-
-
 def _as_grey(data: bytes) -> bytes:
     """Return an 8-bit palette PNG as a grey one of its indices, which are coded alike. Any other stays as it is."""
     contents = png.parse(data)
@@ -152,7 +148,7 @@ def read(data: bytes, rule: MaskRule) -> tuple[Array, Array, bytes | None]:
         shades = _Shades(_indices(png.parse(plain)), _GREYS, _LEVELS) if plain else _decoded(data)
     except BadImage:
         raise BadImage(Fault.MASK_UNREADABLE) from None
-    used = _used(shades)
+    used = distinct_values(shades.places) if shades.places.dtype == np.uint8 else np.arange(len(shades.numbers))
     classes = _classes(shades, rule, used)
     if classes[used].min() < 0 or classes[used].max() > 255:
         raise BadImage(Fault.MASK_VALUE)

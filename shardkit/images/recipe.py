@@ -80,7 +80,7 @@ class Recipe:
 
     def apply(self, files: list[bytes]) -> Iterator[Stored | Fault]:
         """Yield each file as it is stored, or why it cannot be."""
-        for data, shape in zip(files, jpeg.cleared(files).tolist(), strict=True):
+        for data, shape in zip(files, jpeg.ordinary_shapes(files).tolist(), strict=True):
             try:
                 yield self.make(data, shape)[0]
             except Exception as error:

@@ -14,7 +14,7 @@ from shardkit.errors import Fault, ShardkitError, UsageError
 from shardkit.images import pixels
 from shardkit.images.common import is_out_of_memory
 from shardkit.loading.geometry import Allocate, Canvas, as_image
-from shardkit.loading.options import LoaderOptions, names_in
+from shardkit.loading.options import LoaderOptions, Mixture, names_in
 from shardkit.loading.stopwatch import DECODE, IDLE, READ, TRANSFORM, Stopwatch
 from shardkit.loading.view import BatchRequest, View
 from shardkit.runtime.arrays import Array, T, by_group, pick, scramble
@@ -78,16 +78,13 @@ def _decoded(decodings: Iterator[Array]) -> Iterator[Array]:
         raise DecodeFailure(position, reason, None) from None
 
 
-def _specs(view: View, options: LoaderOptions) -> dict[str, Spec]:
-    """Say what a batch holds."""
-    sides: Iterable[int | None] = options.size or (None, None)
-    if not options.size and not options.transform:
-        sides = [least if least == greatest else None for least, greatest in map(view.extent, ("height", "width"))]
-    offered = {"image": Spec(np.uint8, (*sides, view.geometry.channels))}
-    for field in view.mixture.schema.fields:
+def batch_specs(mixture: Mixture, options: LoaderOptions, image_shape: tuple[int | None, ...] = ()) -> dict[str, Spec]:
+    """Say what a batch holds, or refuse a name in `fields`."""
+    offered = {"image": Spec(np.uint8, image_shape)}
+    for field in mixture.schema.fields:
         offered |= field.specs(offered["image"], options.max_label_length)
     offered |= {"width": Spec(np.int32), "index": Spec(np.int64)}
-    if view.mixture.is_mix:
+    if mixture.is_mix:
         offered["source"] = Spec(np.int32)
     asked = list(offered if options.fields is None else names_in(options.fields))
     if unknown := [name for name in asked if name not in offered]:
@@ -99,10 +96,14 @@ class Decoder:
     """Each worker gets a copy, so it keeps nothing of the view's size."""
 
     def __init__(self, view: View, options: LoaderOptions, channels_first: bool) -> None:
-        self.specs, self.geometry, self.channels_first = _specs(view, options), view.geometry, channels_first
+        sides: Iterable[int | None] = options.size or (None, None)
+        if not options.size and not options.transform:
+            sides = [least if least == most else None for least, most in map(view.extent, ("height", "width"))]
+        self.specs = batch_specs(view.mixture, options, (*sides, view.geometry.channels))
+        self.geometry, self.channels_first = view.geometry, channels_first
         self.transform, self.seed, self.max_label_length = options.transform, options.seed, options.max_label_length
         self.schema = view.mixture.schema
-        self.readers = [split.shards.records() for split in view.splits]
+        self.readers = [split.shards.without_sidecars() for split in view.splits]
         self.schemas = [split.schema for split in view.splits]
         self.white_levels = [split.white_level for split in view.splits]
         self.reads_records = bool(self.transform or self.specs.keys() & self.schema.files)
@@ -110,12 +111,7 @@ class Decoder:
             view.geometry.height(np.array(view.extent("height")))  # which refuses unequal ones now, not in a worker
         # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
         is_small = sum(shard.size for shard in view.shards) < psutil.virtual_memory().total / 8
-        self.fits_in_memory = is_small and len(view.shards) <= _MAX_MAPS
-
-    def prepare_worker(self) -> None:
-        if self.fits_in_memory:
-            for reader in self.readers:
-                reader.map_into_memory()
+        self.worth_mapping = self.readers if is_small and len(view.shards) <= _MAX_MAPS else []
 
     def __call__(
         self, request: BatchRequest, allocate: Allocate = np.empty, stopwatch: Stopwatch | None = None
@@ -125,7 +121,7 @@ class Decoder:
         cells = {name: texts.tolist() for name, texts in request.cells.items()}
         batch: Batch = {"index": request.indices, "source": request.sources}
         if self.reads_records:
-            batch |= self._pixels(request, cells["label"], allocate, stopwatch)
+            batch |= self._pixels(request, cells["label"], allocate, stopwatch)  # a transform may change the cells
         else:
             batch["width"] = self.geometry.widths(request.entries["height"], request.entries["width"])
         batch["width"] = batch["width"].astype(np.int32)

@@ -1,6 +1,7 @@
 """Turn a sampler's steps into requests. Records that a decoder could not read fast itself are fetched ahead here."""
 
 import fcntl
+import math
 import os
 import shutil
 import time
@@ -17,7 +18,7 @@ from shardkit.errors import DatasetError, Fault
 from shardkit.loading.options import LoaderOptions
 from shardkit.loading.sampler import Sampler, Step
 from shardkit.loading.view import BatchRequest, View
-from shardkit.runtime.arrays import Array, pick
+from shardkit.runtime.arrays import Array, joined_ranges, pick
 from shardkit.runtime.display import logger
 from shardkit.runtime.workers import in_background
 
@@ -81,12 +82,8 @@ class DiskCache:
             ledger.write(str(used))
 
     def _download(self, shards: ShardReader, missing: list[Chunk]) -> dict[Chunk, bytes | Fault]:
-        series: list[list[int]] = []  # shard, first chunk, end
-        for shard, number in missing:
-            if series and series[-1][0] == shard and series[-1][2] == number and number % 16:
-                series[-1][2] += 1
-            else:
-                series.append([shard, number, number + 1])
+        numbers, firsts = np.array(missing).T
+        series, _ = joined_ranges(numbers, firsts, firsts + 1, window=16)
         ranges = [(shard, first * CHUNK, min(end * CHUNK, shards.shards[shard].size)) for shard, first, end in series]
         return {
             (shard, first + at): data if isinstance(data, Fault) else data[at * CHUNK : (at + 1) * CHUNK]
@@ -96,10 +93,10 @@ class DiskCache:
 
     def ranges(self, shards: ShardReader, wanted: Sequence[ShardRange]) -> list[bytes | Fault]:
         """As `Store.ranges`, with shards by number."""
-        needs = [[(shard, n) for n in range(start // CHUNK, -(-stop // CHUNK))] for shard, start, stop in wanted]
+        needs = [[(shard, n) for n in range(start // CHUNK, math.ceil(stop / CHUNK))] for shard, start, stop in wanted]
         paths = {chunk: self._path(shards, chunk) for need in needs for chunk in need}
         held: dict[Chunk, bytes | Fault] = {chunk: data for chunk, path in paths.items() if (data := self._load(path))}
-        fresh = self._download(shards, sorted(paths.keys() - held.keys()))
+        fresh = self._download(shards, sorted(paths.keys() - held.keys())) if len(held) < len(paths) else {}
         try:
             for folder in {paths[chunk].parent for chunk in held}:
                 os.utime(folder)
@@ -127,6 +124,8 @@ class DiskCache:
 
 
 class Fetcher:
+    """Groups steps into requests and, from a bucket or by blocks, fetches a pool's records while the last is used."""
+
     def __init__(self, view: View, sampler: Sampler, options: LoaderOptions, reads_records: bool) -> None:
         self._view, self._sampler = view, sampler
         self._cache = DiskCache(options.cache, options.cache_size) if options.cache else None
@@ -146,17 +145,17 @@ class Fetcher:
     def _fetch(self, shards: ShardReader, entries: Array) -> list[bytes]:
         self.last_asked = shards, np.unique(entries["shard"]).tolist()
         gap = min(_GAP * self._view.sample_bytes, 100_000)
-        if not self._cache:
-            return shards.fetch(entries, gap)
         try:
-            return shards.fetch(entries, gap, partial(self._cache.ranges, shards))
+            return shards.fetch(entries, gap, partial(self._cache.ranges, shards) if self._cache else None)
         except DatasetError:
-            self._cache.forget(shards)
+            if self._cache:
+                self._cache.forget(shards)
             raise
 
     def _next_with_records(self, pools: Iterator[tuple[int, list[Step]]]) -> tuple[int, list[Step], list[bytes]]:
         """Take a pool, and fetch the checked records of its steps, end to end."""
-        view, (epoch, pool), records = self._view, next(pools), list[bytes]()
+        epoch, pool = next(pools)
+        view, records = self._view, list[bytes]()
         samples, places = np.unique(np.concatenate([step.samples for step in pool]), return_inverse=True)
         by_split = np.split(samples, samples.searchsorted(view.first_samples[1:-1]))
         for split, own in zip(view.splits, by_split, strict=True):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DatasetError, ShardkitError, TransformError, UsageError, WorkerError
-from shardkit.loading.decoder import DecodeFailure, Decoder, SampleFailure
+from shardkit.loading.decoder import DecodeFailure, Decoder, SampleFailure, batch_specs
 from shardkit.loading.fetcher import Fetcher
 from shardkit.loading.options import FieldNames, LoaderOptions, Mixture, arrange
 from shardkit.loading.pipeline import CHANNELS, Pipeline
@@ -37,7 +37,7 @@ _MAX_WORKERS = 16
 _READY_BYTES = 64_000_000
 
 Convert = Callable[[Any], Any]  # makes a framework's value of an array or a list of text
-Position = tuple[int, int]  # epoch, step
+Cursor = tuple[int, int]  # epoch, step
 
 
 class StallDiagnosis:
@@ -80,11 +80,6 @@ class StallDiagnosis:
         return f"the loader has stalled, {self.cause(is_recent=True)[1]}"
 
 
-def _usable_cores() -> int:
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, machine.usable_cores() // max(1, int(neighbours) if neighbours.isdigit() else 1))
-
-
 def as_numpy(value: Array | list[str]) -> Array:
     return np.array(value, object) if isinstance(value, list) else value
 
@@ -101,6 +96,7 @@ class Loader:
     def __init__(
         self, mixture: Mixture, options: LoaderOptions, convert: Convert = as_numpy, channels_first: bool = False
     ) -> None:
+        batch_specs(mixture, options)  # a wrong name is refused before millions of samples are loaded
         self.options = options
         self.view = View(mixture, options)
         self.decoder = Decoder(self.view, options, channels_first)
@@ -108,7 +104,7 @@ class Loader:
         self.fetcher = Fetcher(self.view, self.sampler, options, self.decoder.reads_records)
         self._finish = partial(_finish, self.decoder, convert, options.fields)
         # Between passes the workers stay, with the next epoch's first batches ready.
-        self._parked: tuple[Position, Pipeline] | None = None
+        self._parked: tuple[Cursor, Pipeline] | None = None
         self.diagnosis, seconds = StallDiagnosis(self.view, self.fetcher), stall_seconds()
         self.watchdog = Watchdog(self.diagnosis.stall, seconds, least=seconds / 6, grace=3 * seconds)
         self._live: weakref.WeakSet[Pipeline] = weakref.WeakSet()
@@ -122,7 +118,7 @@ class Loader:
     @property
     def left_out(self) -> dict[str, int]:
         """The samples that no epoch has, by reason: "unknown" or "too_long"."""
-        return dict(+self.view.limits.left_out)
+        return dict(self.view.limits.left_out)
 
     @property
     def stripped(self) -> dict[str, int]:
@@ -134,7 +130,7 @@ class Loader:
         epoch, step = whole_number("epoch", epoch, 0), whole_number("start_step", step, 0)
         if step > len(self):
             raise UsageError(f"start_step counts within an epoch, which has {len(self):,} steps; got {step:,}")
-        self._pass = object()  # a pass that is under way no longer moves the position
+        self._pass_token = object()  # a pass that is under way no longer moves the position
         self._next = self._consumed = (epoch + 1, 0) if step == len(self) else (epoch, step)
 
     def set_epoch(self, epoch: int) -> None:
@@ -162,7 +158,7 @@ class Loader:
         self._parked = None
         _close_all(self._live)
 
-    def _park(self, parked: tuple[Position, Pipeline] | None) -> None:
+    def _park(self, parked: tuple[Cursor, Pipeline] | None) -> None:
         if self._parked:
             self._parked[1].close()
         self._parked = parked
@@ -170,9 +166,11 @@ class Loader:
     def _default_workers(self) -> int:
         epoch_bytes = sum(self.sampler.order.quotas) * self.view.sample_bytes // self.options.world_size
         has_work = self.options.transform or (self.decoder.reads_records and epoch_bytes >= _SMALL_BYTES)
-        return min(_usable_cores(), _MAX_WORKERS) if has_work else 0
+        ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+        cores = machine.usable_cores() // max(1, int(ranks_here) if ranks_here.isdigit() else 1)
+        return min(max(1, cores), _MAX_WORKERS) if has_work else 0
 
-    def _start(self, position: Position) -> Pipeline:
+    def _start(self, position: Cursor) -> Pipeline:
         """Return the parked pipeline if it is at this position and still good, or else a new one."""
         if self._parked and self._parked[0] == position and self._parked[1].is_current():
             (_, pipeline), self._parked = self._parked, None
@@ -212,7 +210,7 @@ class Loader:
         request = self.view.request(0, np.zeros(1, np.int64))
         return self._result(request, lambda: self.decoder(request))
 
-    def _batches(self, start: Position) -> Generator[Any, None, None]:
+    def _batches(self, start: Cursor) -> Generator[Any, None, None]:
         """Yield the rest of an epoch. The workers stop if it is not read to its end."""
         self.diagnosis.pipeline = pipeline = self._start(start)
         left = total = len(self) - start[1]
@@ -235,16 +233,17 @@ class Loader:
     def __iter__(self) -> Generator[Any, None, None]:
         # A generator, so that an iterator that is never read does nothing.
         epoch, first = self._consumed = self._next
-        own = self._pass
+        own = self._pass_token
         with closing(self._batches(self._next)) as batches:
             for step, batch in enumerate(batches, first + 1):
-                if self._pass is own:
+                if self._pass_token is own:
                     self._consumed = (epoch, step) if step < len(self) else (epoch + 1, 0)
                     # A restored pass of one step cannot be told from a peek until it is read past its end.
-                    if step == first + PEEK + 1 or (step == len(self) and not 0 < first == step - 1):
+                    could_be_peek = first > 0 and step == first + 1
+                    if step == first + PEEK + 1 or (step == len(self) and not could_be_peek):
                         self._next = epoch + 1, 0
                 yield batch
-        if self._pass is own and self._next[0] == epoch:
+        if self._pass_token is own and self._next[0] == epoch:
             self._next = epoch + 1, 0
 
 

@@ -54,7 +54,7 @@ class Mixture(NamedTuple):
         if len({label.description for label in labels}) > 1:
             raise UsageError("datasets in a mix need one kind of label: text, class names, class ids or masks")
         unified = zip(splits, labels[0].unified(labels), strict=True)
-        return cls([split._replace(schema=Schema.of(label)) for split, label in unified], weights, samples)
+        return cls([split._replace(schema=Schema([label])) for split, label in unified], weights, samples)
 
 
 class LoaderKeywords(TypedDict, total=False):

@@ -31,7 +31,7 @@ from shardkit.loading.geometry import Allocate
 from shardkit.loading.stopwatch import IDLE, READ, STOPWATCH_BYTES, Stopwatch, seconds_by_stage
 from shardkit.loading.view import BatchRequest
 from shardkit.runtime.arrays import Array
-from shardkit.runtime.workers import Channel, Worker, pickled, stop_all
+from shardkit.runtime.workers import Worker, pickled, stop_all
 from shardkit.schema.field import Batch
 
 CHANNELS = 2  # so that the next request is waiting when one is done
@@ -67,12 +67,13 @@ class _SharedMemory:
 
 @cache
 def _load(decoder_file: int, stopwatch_file: int) -> tuple[Decoder, Stopwatch]:
-    os.nice(5)  # the training loop, when it wakes, must not wait for a core
     try:
         decoder: Decoder = pickle.loads(os.pread(decoder_file, os.fstat(decoder_file).st_size, 0))
-        decoder.prepare_worker()
+        for reader in decoder.worth_mapping:
+            reader.map_into_memory()
     except Exception as error:
         raise WorkerError(f"a worker cannot load the transform ({error!r}); {_IN_PROCESS}") from None
+    os.nice(5)  # the training loop, when it wakes, must not wait for a core
     return decoder, Stopwatch(mmap.mmap(stopwatch_file, STOPWATCH_BYTES))
 
 
@@ -103,18 +104,18 @@ class WorkerBuilder:
     """Is called as a decoder is, for one request at a time. The thread that calls it closes it."""
 
     worker: Worker
-    channel: Channel
+    channel: int
     load: Callable[[], tuple[Decoder, Stopwatch]]
     memory: int
 
     def close(self) -> None:
-        self.channel.close()
+        self.worker.channels[self.channel].close()
         os.close(self.memory)
 
     def __call__(self, request: BatchRequest, allocate: Allocate) -> Batch:
         call = pickle.dumps(partial(_build, self.load, self.memory, request), pickle.HIGHEST_PROTOCOL)
         try:
-            batch: Batch = self.channel.call(call)
+            batch: Batch = self.worker.call(call, self.channel)
         except WorkerDied:
             [status] = stop_all([self.worker])
             how = f"by signal {-status}" if status < 0 else f"with status {status}"
@@ -140,8 +141,7 @@ def start_worker(decoder: bytes) -> tuple[Worker, list[WorkerBuilder], Stopwatch
         file.flush()
         load = partial(_load, file.fileno(), clock.fileno())
         worker = Worker(pickle.dumps(load), channels=CHANNELS, descriptors=[file.fileno(), clock.fileno(), *memories])
-    pairs = zip(worker.channels, memories, strict=True)
-    return worker, [WorkerBuilder(worker, channel, load, memory) for channel, memory in pairs], stopwatch
+    return worker, [WorkerBuilder(worker, channel, load, memory) for channel, memory in enumerate(memories)], stopwatch
 
 
 def _snapshot(transform: object) -> bytes | None:
@@ -181,7 +181,7 @@ class Pipeline:
         self._finish, self._buffers = finish, Buffers(spare=depth)
         self._is_closed, self._owner = False, os.getpid()
         self._transform, self._snapshot = decoder.transform, _snapshot(decoder.transform)
-        self._fetcher, self._stopwatches = Stopwatch(), [] if workers else [Stopwatch()]
+        self._fetch_stopwatch, self._stopwatches = Stopwatch(), [] if workers else [Stopwatch()]
         self.awaited: BatchRequest | None = None  # the last that was taken
         builders: list[Build] = [partial(decoder, stopwatch=own) for own in self._stopwatches]
         try:
@@ -209,11 +209,11 @@ class Pipeline:
             request, future = None, Future[list[Any]]()
             try:
                 with self._turn:
-                    self._fetcher.enter(READ)
+                    self._fetch_stopwatch.enter(READ)
                     try:
                         request = next(self._requests)
                     finally:
-                        self._fetcher.enter(IDLE)
+                        self._fetch_stopwatch.enter(IDLE)
                         self._ready.put((request, future))
                 future.set_result(self._finish(request.sizes, build(request, self._buffers.allocate)))
             except BaseException as error:
@@ -228,7 +228,7 @@ class Pipeline:
 
     def spent(self) -> Counter[int]:
         """Return the seconds that each stage has taken so far."""
-        return seconds_by_stage(self._stopwatches, self._fetcher)
+        return seconds_by_stage(self._stopwatches, self._fetch_stopwatch)
 
     def is_current(self) -> bool:
         """Say whether what is ready is still good: this is no forked copy, and the transform has not changed."""

@@ -134,7 +134,7 @@ class Order:
         for split, (count, quota) in enumerate(zip(self.counts, self.quotas, strict=True)):
             own = np.flatnonzero((first_draws[split] <= draws) & (draws < first_draws[split + 1]))
             cycles, positions = np.divmod(epoch * quota + draws[own] - first_draws[split], count)
-            # Cycles that lie wholly in this epoch use every sample, so they can quota an order.
+            # Cycles that lie wholly in this epoch use every sample, so they can share an order.
             cycles[(cycles * count >= epoch * quota) & ((cycles + 1) * count <= (epoch + 1) * quota)] = -1
             for cycle in np.unique(cycles).tolist():
                 at = cycles == cycle

@@ -49,7 +49,7 @@ class View:
         self.limits = LabelLimits(options.max_label_length, time_steps)
         self.counts: list[int] = []  # for each split
         self.entries, self._cells = self._load()
-        if +self.limits.left_out or self.limits.stripped:
+        if self.limits.left_out or self.limits.stripped:
             logger.warning("shardkit: %s", self._summary())
         self.geometry = Geometry(options.size, options.max_width, options.channels or self.extent("channels")[1])
         self.is_local = all(split.shards.store.is_local for split in self.splits)
@@ -80,7 +80,7 @@ class View:
         return entries, {name: PackedTexts(b"".join(own), entries[f"{name}_length"]) for name, own in pieces.items()}
 
     def _summary(self) -> str:
-        left_out, stripped = +self.limits.left_out, self.limits.stripped
+        left_out, stripped = self.limits.left_out, self.limits.stripped
         reasons = {"unknown": "with unknown characters", "too_long": "with too long a label"}
         parts = [f"left out {counted(count, 'sample')} {reasons[why]}" for why, count in left_out.items()]
         if stripped:
@@ -97,7 +97,7 @@ class View:
         return self.geometry.widths(self.entries["height"][samples], self.entries["width"][samples])
 
     def request(self, epoch: int, samples: Array, records: list[bytes] | None = None) -> BatchRequest:
-        """Ask for one batch. A sample draws by its position, so it keeps its random numbers whatever is left out."""
+        """Ask for one batch. A sample draws by its index, so it keeps its random numbers whatever is left out."""
         entries = self.entries.take(samples)
         sources = self.first_samples.searchsorted(samples, "right") - 1
         indices = self._shard_starts[self._first_shards[sources] + entries["shard"]] + entries["record"]

@@ -1,7 +1,8 @@
 """Work on whole columns, which spares Python a loop over their rows."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,6 +42,12 @@ def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:
     return [items[at] for at in positions]
 
 
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
 def interleaved(columns: Sequence[list[T]]) -> list[T]:
     """Return the first of each column, then the second of each, and so on. `zip` takes five times as long."""
     values = columns[0] * len(columns)
@@ -69,6 +76,16 @@ def by_group(keys: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
 def split_by_size(values: Array, sizes: Array, limit: int) -> list[Array]:
     """Split `values` into pieces whose sizes add up to about `limit`."""
     return split_by_key(values, bounds(sizes)[:-1] // limit) if len(values) else []
+
+
+def joined_ranges(
+    files: Array, starts: Array, stops: Array, gap: int = 0, window: int = 2**62
+) -> tuple[list[tuple[int, int, int]], Array]:
+    """Join sorted ranges that start in one window of a file and are at most `gap` apart. Also say where each begins."""
+    is_apart = (np.diff(files) != 0) | (starts[1:] > stops[:-1] + gap) | (np.diff(starts // window) != 0)
+    edges = np.flatnonzero(np.r_[True, is_apart, True])
+    firsts, lasts = edges[:-1], edges[1:] - 1
+    return list(zip(files[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), edges
 
 
 def lengths(items: Sequence[Sized]) -> Array:

@@ -115,39 +115,16 @@ def serve(parent: int, fds: list[int]) -> None:
             end.setblocking(True)
             end.set_inheritable(False)  # a program that a task starts must not keep the socket open
             selector.register(end, selectors.EVENT_READ, end)
-        _answer(_receive(ends[0]))  # the call that prepares the worker; a task would meet its failure again
+        with suppress(Exception):  # a task would meet the same failure, and report it
+            pickle.loads(_receive(ends[0]))()
         while True:
             for ready, _ in selector.select():
                 _send(ready.data, _answer(_receive(ready.data)))
+    except BaseException as error:
+        if not isinstance(error, EOFError | OSError):
+            traceback.print_exc()
     finally:
         os._exit(1)
-
-
-class Channel:
-    """Carries one call at a time to a worker."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._end = end
-        end.setblocking(True)  # whatever timeout the caller has set for sockets
-
-    def send(self, call: bytes) -> None:
-        with suppress(OSError):  # the wait for an answer tells that the worker has died
-            _send(self._end, call)
-
-    def call(self, call: bytes) -> Any:
-        """Return what a pickled call returns in the worker, or raise what it raises there."""
-        self.send(call)
-        try:
-            answer = _receive(self._end)
-        except (EOFError, OSError):
-            raise WorkerDied from None
-        result, error = pickle.loads(answer)
-        if error:
-            raise error
-        return result
-
-    def close(self) -> None:
-        self._end.close()
 
 
 class Worker:
@@ -175,8 +152,23 @@ class Worker:
                 self.pid = self._process.pid
         for end in theirs:
             end.close()
-        self.channels = [Channel(end) for end in ours]
-        self.channels[0].send(prepare)
+        self.channels: Sequence[socket.socket] = ours
+        for end in ours:
+            end.setblocking(True)  # whatever timeout the caller has set for sockets
+        with suppress(OSError):  # the first call tells that the worker has died
+            _send(ours[0], prepare)
+
+    def call(self, call: bytes, channel: int = 0) -> Any:
+        """Return what a pickled call returns in the worker, or raise what it raises. A channel takes one at a time."""
+        try:
+            _send(self.channels[channel], call)
+            answer = _receive(self.channels[channel])
+        except (EOFError, OSError):
+            raise WorkerDied from None
+        result, error = pickle.loads(answer)
+        if error:
+            raise error
+        return result
 
     def kill(self) -> None:
         if self._process:
@@ -261,14 +253,14 @@ class Pool(ExitStack):
         """Each call waits in a thread, which gives it to the next worker that is idle."""
         fork = self._can_fork()
         dumps = pickle.dumps if fork else pickled  # a remote store's options may hold functions of the caller's script
-        workers, idle, threads = list[Worker](), SimpleQueue[Channel](), ThreadPoolExecutor(self._count)
+        workers, idle, threads = list[Worker](), SimpleQueue[Worker](), ThreadPoolExecutor(self._count)
 
         def ask(call: bytes) -> Any:
-            channel = idle.get()
+            worker = idle.get()
             try:
-                return channel.call(call)
+                return worker.call(call)
             finally:
-                idle.put(channel)
+                idle.put(worker)
 
         @self.callback
         def stop() -> None:
@@ -279,7 +271,7 @@ class Pool(ExitStack):
 
         for _ in range(self._count):
             workers.append(Worker(dumps(partial(_prepare, self._task_module, self._stores)), fork))
-            idle.put(workers[-1].channels[0])
+            idle.put(workers[-1])
         self.pids = [worker.pid for worker in workers]
         self._submit = lambda call: threads.submit(ask, dumps(call))
 

@@ -25,12 +25,12 @@ class Block:
 
     | Step            | Adds                                                                                   |
     | A source        | The cells "path" and "label". The numbers "line", "fault" and, of a dataset, "entry".  |
-    | The spool       | "position", among the run's rows, and "row", the number in the dataset.                |
+    | The spool       | "position", among the run's rows, and "row", the number that the run gives it.         |
     | Fetch and check | The files "image" and, as of a mask, a field's. The image's shape, a field's numbers.  |
-    | A shard format  | The places of the files in the record.                                                 |
+    | Framing         | The places of the files in the record. "row" now counts from the dataset's first.      |
     """
 
-    cells: dict[str, list[str]]  # text, as the manifest spells it
+    cells: dict[str, list[str]]  # text, which `Field.parse` brings into its stored form
     numbers: dict[str, Array]
     files: dict[str, list[bytes]] = field(default_factory=dict)
     _encoded: dict[str, list[bytes]] = field(default_factory=dict)
@@ -125,8 +125,7 @@ class PackedTexts:
         self.data, self.sizes = data, sizes
 
     @classmethod
-    def of(cls, texts: list[str]) -> "PackedTexts":
-        encoded = list(map(str.encode, texts))
+    def of(cls, encoded: list[bytes]) -> "PackedTexts":
         return cls(b"".join(encoded), lengths(encoded))
 
     @cached_property

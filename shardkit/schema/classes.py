@@ -1,6 +1,7 @@
 """The field type `class`: ids, which are kept as they are, or names, which get numbered."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardkit.errors import LabelError, ManifestError
+from shardkit.errors import Fault, LabelError, ManifestError
 from shardkit.runtime.arrays import Array, any_has
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
@@ -34,7 +35,7 @@ def _are_ids(values: set[str]) -> bool:
 @dataclass(frozen=True)
 class ClassField(Field):
     type_name = "class"
-    counts = "classes"
+    counted_noun = "classes"
 
     names: tuple[str, ...] | None = None  # by id; None where the labels are the ids themselves
 
@@ -61,10 +62,18 @@ class ClassField(Field):
         super().parse(block, stats)
         if not stats.are_names and any_has(block.cells[self.name], ".0"):
             block.cells[self.name] = [_ID_AS_FLOAT.sub(r"\1", cell) for cell in block.cells[self.name]]
-        stats.values.update(block.good().cells[self.name])
+        stats.values |= self.needing_ids(block.good().cells[self.name])
+
+    def adopt(self, cell: str) -> str | Fault:
+        if re.fullmatch(r"-[0-9]+\s*", cell, re.ASCII):  # test sets often give every sample the class -1
+            return Fault.NO_LABEL
+        return cell.strip(string.whitespace) or Fault.BAD_LABEL
+
+    def needing_ids(self, cells: list[str]) -> set[str]:
+        return set(cells)
 
     @classmethod
-    def fitting(cls, stats: list[LabelStats], stored: Field | None) -> Self:
+    def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
         if stored is None or stored.classes is None:
             are_names = any(one.are_names for one in stats)
             are_names = are_names or not _are_ids({value for one in stats for value in one.values})

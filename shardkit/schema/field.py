@@ -1,6 +1,6 @@
 """What a field type must say, and the schema that lists a dataset's fields.
 
-The rest of shardkit asks a field what to do, and never which type it has.
+The rest of shardkit asks a field what to do, and of its type only whether it is a `FileField`.
 """
 
 from abc import ABC, abstractmethod
@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from shardkit.alphabet import Alphabet
 from shardkit.errors import Fault, UsageError
 from shardkit.images.common import Size
 from shardkit.runtime.arrays import Array, lengths
-from shardkit.runtime.display import json_string
+from shardkit.runtime.display import json_line
 from shardkit.schema import FIELD_TYPES
-from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 
 if TYPE_CHECKING:
@@ -59,11 +59,12 @@ class Field(ABC):
     """One value of every sample. It starts as a cell of a manifest, which is text, and the sidecar keeps that cell.
 
     An instance holds what all of a dataset's splits share, such as an alphabet. The methods are in the order of a
-    row's way: parsed, stored, loaded, and summed up.
+    row's way: parsed, stored, loaded, and summed up. A new type needs `features`, `member`, `specs`, `collate` and
+    `count`; one whose values are no text also needs `parse` and `value`.
     """
 
     type_name: ClassVar[str]  # as in `FIELD_TYPES`
-    counts: ClassVar[str]  # what `count` counts, as in "characters"
+    counted_noun: ClassVar[str]  # what `count` counts, as in "characters"
     sidecar_columns: ClassVar[dict[str, str]] = {}  # any that it adds, with their NumPy types
 
     name: str = "label"  # of its cells
@@ -100,8 +101,16 @@ class Field(ABC):
         if "" in cells:
             block.reject(lengths(cells) == 0, Fault.BAD_LABEL)
 
+    def adopt(self, cell: str) -> str | Fault:
+        """Return the stored form of a cell in a shard that others wrote, which is taken more literally."""
+        return cell
+
+    def needing_ids(self, cells: list[str]) -> set[str]:
+        """Return the values in some stored cells, as in `LabelStats.values`."""
+        return set()
+
     @classmethod
-    def fitting(cls, stats: list[LabelStats], stored: "Field | None") -> Self:
+    def for_labels(cls, stats: list[LabelStats], stored: "Field | None") -> Self:
         """Return an empty field that suits a run's labels. `stored` is the field that the run adds to."""
         return cls()
 
@@ -118,7 +127,7 @@ class Field(ABC):
 
     @abstractmethod
     def features(self, block: Block) -> dict[str, list[bytes] | Array]:
-        """Return the features of a `tf.train.Example`: for each row, bytes or a whole number."""
+        """Return the features of a `tf.train.Example`: for each row, bytes or a whole number from 0."""
 
     @abstractmethod
     def member(self, block: Block) -> tuple[str, list[bytes]]:
@@ -170,7 +179,7 @@ class Field(ABC):
 
     def to_json(self, cell: str) -> str:
         """Return a sample's keys in a line of `shardkit ls`."""
-        return f'"{self.name}": {json_string(cell)}'
+        return f'"{self.name}": {json_line(self.value(cell))}'
 
     @abstractmethod
     def count(self, sidecar: "Sidecar") -> Mapping[str, int]:
@@ -236,11 +245,7 @@ def with_new_ids(known: Iterable[str], values: set[str]) -> list[str]:
 class Schema(NamedTuple):
     """The fields that a dataset's samples have beside their image. The first is the label."""
 
-    fields: tuple[Field, ...]
-
-    @classmethod
-    def of(cls, label: Field) -> "Schema":
-        return cls((label,))
+    fields: list[Field]
 
     @property
     def label(self) -> Field:
@@ -277,4 +282,4 @@ class Schema(NamedTuple):
 
     @classmethod
     def from_index(cls, keys: Mapping[str, Any]) -> "Schema":
-        return cls.of(field_type(keys["labels"]).from_index(keys))
+        return cls([field_type(keys["labels"]).from_index(keys)])

@@ -32,7 +32,7 @@ def _resized(mask: Array, height: int, width: int) -> Array:
 class MaskField(FileField):
     type_name = file = "mask"
     description = "masks"
-    counts = "mask values"
+    counted_noun = "mask values"
     extension = "mask.png"
     missing = Fault.MASK_MISSING
     # A bit for each of the 256 values, set if a pixel has it.

@@ -1,5 +1,6 @@
 """The field type `text`: any characters, which an alphabet turns into the ids that CTC learns."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -8,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardkit.errors import Fault, LabelError, OutputError, UsageError
+from shardkit.alphabet import Alphabet
+from shardkit.errors import Fault, LabelError, UsageError
 from shardkit.runtime.arrays import Array, bounds, code_points, frequencies, lengths
 from shardkit.runtime.display import counted, excerpt
-from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 from shardkit.schema.field import Batch, Field, LabelLimits, LabelStats, Spec, with_new_ids
 from shardkit.schema.sidecar import Sidecar
@@ -62,7 +63,7 @@ def _ctc_steps(ids: Array, counts: Array) -> Array:
 @dataclass(frozen=True)
 class TextField(Field):
     type_name = "text"
-    counts = "characters"
+    counted_noun = "characters"
 
     characters: str = ""  # in the order of their ids
     blank: str = "first"
@@ -79,20 +80,6 @@ class TextField(Field):
 
     def to_index(self) -> dict[str, Any]:
         return {"alphabet": list(self.characters), "blank": self.blank, "is_closed": self.is_closed}
-
-    @classmethod
-    def of_charset(cls, file: str, characters: str, blank: str, stored: Field | None) -> Self:
-        """Return a field with a charset's ids, which must agree with those that are stored."""
-        if stored is None:
-            return cls(characters=characters, blank=blank, is_closed=True)
-        if isinstance(stored, cls) and stored.blank == blank:
-            shorter, longer = sorted([stored.characters, characters], key=len)
-            if shorter == longer or (blank == "first" and longer.startswith(shorter)):
-                return replace(stored, characters=longer, is_closed=True)
-        raise OutputError(
-            f"{file} numbers characters otherwise than the dataset does, and an id never changes. "
-            "Give the charset that the dataset was written with, or write to another folder."
-        )
 
     @cached_property
     def alphabet(self) -> Alphabet:
@@ -119,6 +106,9 @@ class TextField(Field):
         if " " in whole:
             framed = "\0".join(["", *texts, ""])  # two searches take a fifth of the time of a loop
             stats.outer_spaces += framed.count("\0 ") + framed.count(" \0")
+
+    def needing_ids(self, cells: list[str]) -> set[str]:
+        return set("".join(cells))
 
     def grown(self, values: set[str]) -> Self:
         characters = "".join(with_new_ids(self.characters, values))
@@ -165,14 +155,13 @@ class TextField(Field):
                 )
             if self.unknown == "skip":
                 is_skipped = has_unknown
-                limits.left_out["unknown"] += int(is_skipped.sum())
             else:
                 limits.stripped.update({chr(point): times for point, times in frequencies(points[is_unknown]).items()})
             ids, counts = _without_unknown(ids, counts)
         is_too_long = counts > (limits.max_length or np.inf)
         if limits.time_steps:
             is_too_long |= _ctc_steps(ids, counts) > limits.time_steps(sidecar)
-        limits.left_out["too_long"] += int((is_too_long & ~is_skipped).sum())
+        limits.left_out += Counter(unknown=int(is_skipped.sum()), too_long=int((is_too_long & ~is_skipped).sum()))
         return np.flatnonzero(~is_skipped & ~is_too_long)
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:

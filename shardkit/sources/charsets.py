@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from shardkit.errors import Fault, ManifestError
+from shardkit.alphabet import Alphabet
+from shardkit.errors import Fault, ManifestError, OutputError
 from shardkit.runtime.arrays import Array, code_points, take_spans
 from shardkit.runtime.display import excerpt
-from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field
 from shardkit.schema.text import TextField
@@ -85,8 +85,17 @@ class Charset:
         return code_points(PLACEHOLDER * (self.first_id or 0) + self.characters + PLACEHOLDER)
 
     def field(self, stored: Field | None) -> Field:
-        """Return the field that has this charset's ids."""
-        return TextField.of_charset(self.name, self.characters, "last" if self.first_id == 0 else "first", stored)
+        """Return a field with this charset's ids, which must agree with those that are stored."""
+        blank = "last" if self.first_id == 0 else "first"
+        stored = stored or TextField(characters=self.characters, blank=blank)
+        if isinstance(stored, TextField) and stored.blank == blank:
+            shorter, longer = sorted([stored.characters, self.characters], key=len)
+            if shorter == longer or (blank == "first" and longer.startswith(shorter)):
+                return replace(stored, characters=longer, is_closed=True)
+        raise OutputError(
+            f"{self.name} numbers characters otherwise than the dataset does, and an id never changes. "
+            "Give the charset that the dataset was written with, or write to another folder."
+        )
 
     def decode(self, block: Block) -> None:
         if self.first_id is None:

@@ -1,32 +1,27 @@
-"""Find a manifest, hand it to the reader for its kind, and find out where paths that do not resolve would."""
+"""Find out what a manifest is (a list, a folder, a database or a dataset), and hand it to its reader."""
 
 import os
 import re
-import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import islice
 from typing import IO
 
 from shardkit.dataset.index import INDEX_FILE
-from shardkit.dataset.paths import file_names
-from shardkit.errors import ManifestError, StorageError, UsageError
-from shardkit.runtime.display import printable
+from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.runtime.names import IMAGE_NAME
 from shardkit.sources.options import FOLDER_DIALECTS, JSON_DIALECTS, Parsing
 from shardkit.sources.readers import RowStream, database, folders, lists
 from shardkit.sources.readers.database import LmdbFiles
 from shardkit.sources.readers.lines import TextFile
 from shardkit.sources.readers.stored import StoredRows
-from shardkit.storage import Files, LocalStore, Location, Root, StorageOptions, Store, connect_images, connect_parent
+from shardkit.sources.roots import count_present
+from shardkit.storage import Location, Root, StorageOptions, Store, connect_images, connect_parent
 
 _JSON_START = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"')
 _PARQUET_START = b"PAR1\x15"
 _MAX_TOP = 100_000
-_USUAL = ("images", "image", "imgs", "img", "data", "train", "val", "test")
-_TRIED, _SCANNED, _MAX_FOLDERS, _MAX_PREFIXES, _SHOWN = 12, 2000, 40, 12, 3
 
 
 def _is_folder(home: Store, file: str, location: str, options: StorageOptions) -> bool:
@@ -78,15 +73,19 @@ class Manifest:
     def _open_file(self, files: ExitStack) -> IO[bytes]:
         try:
             file = files.enter_context(self.home.open(self._file))
-            if not file.seekable():  # a pipe, which sniffing would use up
-                pipe, file = file, files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
         except OSError as error:
             raise ManifestError(
                 f"cannot read the manifest {self.name}: {error.strerror}. Give a list of images, or a folder."
             ) from None
-        return file
+        if file.seekable():
+            return file
+        try:  # a pipe, which sniffing would use up
+            copy = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+        except OSError as error:
+            raise OutputError.of(tempfile.gettempdir(), error) from None
+        return copy
 
     def open(self, files: ExitStack) -> tuple[RowStream, TextFile | None]:
         """Let the right reader settle the dialect. Return the rows and, of a list, its text. `files` closes it."""
@@ -111,63 +110,3 @@ class Manifest:
 
             return records.sniff_json(text, parsing), text
         return lists.sniff(text, parsing), text
-
-
-def a_few(names: Sequence[str]) -> list[str]:
-    return list(names[:: len(names) // _TRIED + 1])
-
-
-def count_present(files: Files, names: Sequence[str]) -> int:
-    with suppress(StorageError):
-        return sum(type(size) is int for _, size in files.stat(names))
-    return 0
-
-
-def _inside(folder: Store) -> list[Store]:
-    names = list(_USUAL)
-    with suppress(StorageError):
-        if folder.is_local:  # a bucket's folder would have to be listed whole
-            found = sorted(name for name in islice(folder.scan(), _SCANNED) if name[-1] == "/" and name[0] != ".")
-            names = found[:_MAX_FOLDERS] + [name for name in names if os.path.isdir(f"{folder.url}/{name}")]
-    return list(map(folder.sub, names))
-
-
-def _folders(root: Store, home: Store) -> Iterator[Store]:
-    """Yield the places to look in, nearest first."""
-    near = [*_inside(root), *_inside(home)]
-    yield from (root, home, *near)
-    if home.is_local:
-        beside = _inside(home.sub(".."))
-        yield from (home.sub(".."), LocalStore("."), home.sub("../.."), root.sub(".."), *beside)
-        yield from (inner for folder in near + beside for inner in _inside(folder))
-    elif "/" in home.url.partition("://")[2].strip("/"):
-        yield home.sub("..")
-
-
-def _shown(folder: Store) -> str:
-    relative = os.path.relpath(folder.url) if folder.is_local else ".."
-    return str(folder) if relative.startswith("..") else relative + "/"
-
-
-def root_advice(root: Files, home: Store, paths: Sequence[str]) -> str:
-    """Say which options make missing paths resolve, having checked that they do. `home` holds the manifest."""
-    names = a_few(file_names(paths))
-    shared = os.path.commonprefix(names)
-    prefixes = ["", *[shared[: at + 1] for at, character in enumerate(shared) if character == "/"][-_MAX_PREFIXES:]]
-    found: list[tuple[int, str]] = []
-    folders = _folders(root, home) if isinstance(root, Store) else []  # a database has none
-    for folder in {str(one): one for one in folders}.values():
-        for prefix in prefixes:
-            rest = [name[len(prefix) :] for name in names]
-            if "://" in rest[0] or rest[0][:1] == "/" or not count_present(folder, rest[:3]):
-                continue
-            options = [f"--root {shlex.quote(_shown(folder))}"] if str(folder) != str(root) else []
-            if prefix:
-                options.append(f"--drop-prefix {shlex.quote(prefix)}")
-            if options and 2 * count_present(folder, rest) > len(rest):
-                found.append((len(options) * 1000 + len(prefix), printable(" ".join(options))))
-                break
-    best = [options for cost, options in found if cost == min(found)[0]][:_SHOWN]
-    if not best:
-        return f"Paths start from {root}; if that is wrong, give --root. "
-    return f"Paths start from {root}. With {' or with '.join(best)} they are found. "

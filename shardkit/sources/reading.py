@@ -14,9 +14,10 @@ from shardkit.runtime.validation import Location
 from shardkit.schema.block import Block
 from shardkit.schema.field import FileField, LabelStats
 from shardkit.sources.charsets import Lexicon
-from shardkit.sources.manifest import Manifest, count_present
+from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers.stored import Fixes
+from shardkit.sources.roots import count_present
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
 
 _NUMBER = r"-?[0-9]++(?:\.0++)?"
@@ -50,12 +51,12 @@ class ManifestReader:
             stream, self._text = manifest.open(files)
             self.description, self._stream = sniff(manifest, stream, options)
             self._lexicon = None
-            if self.description.labels == "lexicon" and (file := manifest.parsing.lexicon) is not None:
+            if self.description.label_kind == "lexicon" and (file := manifest.parsing.lexicon) is not None:
                 self._lexicon = Lexicon(file, options.encoding, options.first_id, manifest.storage_options)
             self._files = files.pop_all()
         self._manifest, self._options, own_type = manifest, options, self.description.field_type
         self._field = options.stored if type(options.stored) is own_type else own_type()
-        self.stats = LabelStats(manifest.name, own_type, are_names=self.description.labels == "class-names")
+        self.stats = LabelStats(manifest.name, own_type, are_names=self.description.label_kind == "class-names")
         self.remarks = list(self.description.remarks)
 
     @property
@@ -66,13 +67,13 @@ class ManifestReader:
         """Turn labels that stand for others, such as a lexicon's numbers, into those."""
         if self._manifest.parsing.strip_labels:
             block.labels[:] = map(str.strip, block.labels)
-        if self.description.labels == "none":
+        if self.description.label_kind == "none":
             block.labels[:] = [""] * len(block)
         elif self._lexicon and self.description.dialect == "mjsynth":
             self._lexicon.cross_check(block, self._manifest.name)
         elif self._lexicon:
             self._lexicon.decode(block)
-        elif self.description.labels == "char-ids" and self._options.charset:
+        elif self.description.label_kind == "char-ids" and self._options.charset:
             self._options.charset.decode(block)
 
     def _note_examples(self, block: Block) -> None:
@@ -81,7 +82,7 @@ class ManifestReader:
             self.remarks.append(f"{self._stream.unit} {block.lines[at]}: {path} -> {label}")
 
     def __iter__(self) -> Iterator[Block]:
-        could_be_ids = self.description.is_text_by_default and self._options.minds_numbers
+        could_be_ids = self.description.is_text_by_default and self._options.refuses_possible_ids
         good = numbers = repeats = 0
         with self._files:
             for count, block in enumerate(self._stream.blocks):

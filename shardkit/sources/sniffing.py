@@ -1,6 +1,6 @@
 """Settle, from the options and the first rows, all that there is to choose about a manifest.
 
-Every guess is made here or in a reader's own `sniff`. Reading then follows the description, or refuses.
+A reader guesses the dialect, and this file the root and the kind of label. Reading follows that, or refuses.
 """
 
 import re
@@ -17,12 +17,13 @@ from shardkit.runtime.names import IMAGE_NAME
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
 from shardkit.sources.charsets import Charset
-from shardkit.sources.manifest import Manifest, a_few, count_present, root_advice
+from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import LABEL_SPELLINGS
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import NOT_CROPS
 from shardkit.sources.readers.folders import with_label_files
 from shardkit.sources.readers.lines import HEAD_ROWS, most
+from shardkit.sources.roots import a_few, count_present, root_advice
 from shardkit.storage import Root
 
 _IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
@@ -36,12 +37,7 @@ class LabelOptions(NamedTuple):
     stored: Field | None = None  # whose rules they must keep, such as a closed alphabet
     encoding: str = "utf-8"  # of a lexicon
     first_id: int | None = None
-    minds_numbers: bool = True  # refuses those that could be ids
-
-
-def field_type_of(labels: str) -> type[Field]:
-    """Return the type that stores one of the kinds in `LABELS`."""
-    return field_type(LABEL_SPELLINGS.get(labels, labels))
+    refuses_possible_ids: bool = True  # refuses those that could be ids
 
 
 class Description(NamedTuple):
@@ -51,14 +47,14 @@ class Description(NamedTuple):
     dialect: str
     root: Root
     drop_prefix: str | None
-    labels: str  # one of `LABELS`
+    label_kind: str  # one of `LABELS`
     is_text_by_default: bool  # nothing spoke for it, so labels that all turn out to be numbers are refused
     first_label: str  # with its line, for messages
     remarks: tuple[str, ...]
 
     @property
     def field_type(self) -> type[Field]:
-        return field_type_of(self.labels)
+        return field_type(LABEL_SPELLINGS.get(self.label_kind, self.label_kind))
 
     def advice(self, missing: Sequence[str]) -> str:
         return root_advice(self.root.store, self.manifest.home, missing)
@@ -101,8 +97,8 @@ def _guess_labels(place: str, stream: RowStream, good: Block, charset: Charset |
                 "Give --labels char-ids or --labels text."
             )
         return "char-ids"
-    if stream.labels:
-        return stream.labels
+    if stream.label_kind:
+        return stream.label_kind
     if most(labels, lambda label: label.lstrip().startswith(("[{", '{"'))):
         raise ManifestError(
             f"{place}: the labels are JSON, as in a detection file. {NOT_CROPS} "
@@ -137,7 +133,7 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
                 f"{manifest.name}, line {first.lines[0]}: {excerpt(first.paths[0])} has no label, on its line or in "
                 f"a .gt.txt file beside it. {hint}To store images without labels, give --labels none."
             )
-        stream = stream._replace(blocks=chain([first], labelled), labels="text")
+        stream = stream._replace(blocks=chain([first], labelled), label_kind="text")
 
     if parsing.labels == "lexicon" and parsing.lexicon is None:
         raise UsageError("--labels lexicon needs --lexicon FILE")
@@ -146,7 +142,7 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
     good = first.good()
     at = next((at for at, label in enumerate(good.labels[:HEAD_ROWS]) if label), None)
     example = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
-    labels = parsing.labels or (None if parsing.lexicon is None else "lexicon")
-    labels = labels or _guess_labels(f"{manifest.name}, {example}", stream, good, options.charset, found)
-    told = f"read as {stream.description}", *remarks
-    return Description(manifest, stream.dialect, root, drop_prefix, labels or "text", not labels, example, told), stream
+    kind = parsing.labels or (None if parsing.lexicon is None else "lexicon")
+    kind = kind or _guess_labels(f"{manifest.name}, {example}", stream, good, options.charset, found)
+    told, is_default = (f"read as {stream.description}", *remarks), kind is None
+    return Description(manifest, stream.dialect, root, drop_prefix, kind or "text", is_default, example, told), stream

@@ -1,4 +1,4 @@
-"""All rows of a run, kept on disk to spare memory, and what is said of the bad ones.
+"""All rows of a run, kept on disk so that memory does not grow with them.
 
 A row's position is its place among them all. One file has a table of the rows' numbers, and another their cells,
 each of which ends in a NUL.
@@ -6,24 +6,19 @@ each of which ends in a NUL.
 
 import hashlib
 import os
-import posixpath
 import tempfile
 from bisect import bisect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from shardkit.dataset.index import Reject
-from shardkit.dataset.paths import Origin, file_names
-from shardkit.errors import Fault, ManifestError, OutputError, TooManyRejects
-from shardkit.runtime.arrays import Array, frequencies, interleaved, take_spans
-from shardkit.runtime.display import counted, excerpt, logger
+from shardkit.dataset.paths import RecordedRoot
+from shardkit.errors import Fault, ManifestError, OutputError
+from shardkit.runtime.arrays import Array, interleaved, take_spans
+from shardkit.runtime.display import logger
 from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.redaction import redact, redact_line
 from shardkit.schema.block import Block
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.reading import ManifestReader
@@ -32,9 +27,6 @@ from shardkit.sources.sniffing import LabelOptions
 MAX_ROWS = 4_000_000_000
 _LARGE = 20_000
 _READ_ROWS, _READ_BYTES = 1 << 16, 1 << 23  # at a time
-# A bad row, in five bytes. `listed` looks up the rest.
-REJECTED = np.dtype([("position", "<u4"), ("fault", "u1")])
-_BLOCK = 4096
 
 
 class SpooledManifest:
@@ -59,10 +51,10 @@ class SpooledManifest:
         return {"name": self.manifest.name, "sha256": self.sha256, "dialect": dialect, "rows": rows}
 
     @property
-    def origins(self) -> list[Origin]:
+    def roots(self) -> list[RecordedRoot]:
         if not self.manifest.dataset:
-            return [Origin(self.first_row, str(self.description.root), self.description.drop_prefix)]
-        return [own._replace(first_row=self.first_row + own.first_row) for own in self.manifest.dataset.index.origins]
+            return [RecordedRoot(self.first_row, str(self.description.root), self.description.drop_prefix)]
+        return [own._replace(first_row=self.first_row + own.first_row) for own in self.manifest.dataset.index.roots]
 
 
 def _row_by_row(columns: list[list[str]]) -> bytes:
@@ -89,8 +81,8 @@ class Spool(ExitStack):
         return self.manifests[-1].end_row if self.manifests else 0
 
     @property
-    def origins(self) -> list[Origin]:
-        return [origin for spooled in self.manifests for origin in spooled.origins]
+    def roots(self) -> list[RecordedRoot]:
+        return [root for spooled in self.manifests for root in spooled.roots]
 
     def add(
         self, manifest: Manifest, options: LabelOptions, quiet: bool, when_large: Callable[[], None] = lambda: None
@@ -167,63 +159,3 @@ class Spool(ExitStack):
             text = os.pread(self._text.fileno(), int(table["stop"][-1]) - base, base)
             yield table, take_spans(text, table["start"] - base, table["stop"] - base)
             within = within[len(table) :]
-
-
-def bad_rows(columns: Mapping[str, Array] | Array) -> Array:
-    """Return the `REJECTED` rows of any table that has positions and faults."""
-    at = np.flatnonzero(columns["fault"])
-    bad = np.empty(len(at), REJECTED)
-    bad["position"], bad["fault"] = columns["position"][at], columns["fault"][at]
-    return bad
-
-
-def all_bad_rows(tables: Iterable[Array]) -> Array:
-    return np.concatenate([np.empty(0, REJECTED), *tables])
-
-
-def listed(spool: Spool, bad: Array, first_row: int = 0) -> Iterator[Reject]:
-    """Spell out bad rows, in manifest order."""
-    bad = bad.take(np.argsort(bad["position"]))
-    faults = map(Fault, map(int, bad["fault"]))
-    for start in range(0, len(bad), _BLOCK):
-        for number, block in spool.select(bad["position"][start : start + _BLOCK].astype(np.int64)):
-            name = spool.manifests[number].manifest.name
-            rows = zip(block.numbers["row"].tolist(), block.lines.tolist(), block.paths, faults, strict=False)
-            for row, line, path, fault in rows:
-                shown = redact_line(path) if fault is Fault.BAD_ROW else redact(path)
-                yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
-
-
-def place_of(spool: Spool, position: int) -> str:
-    [(number, block)] = spool.select(np.array([position]))
-    return f"{spool.manifests[number].manifest.name}, line {block.lines[0]}: {excerpt(redact(block.paths[0]), 200)}"
-
-
-def by_reason(bad: Array) -> dict[str, int]:
-    return {Fault(fault).reason: count for fault, count in frequencies(bad["fault"]).items()}
-
-
-def advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
-    if alike[0].reason not in (Fault.MISSING.reason, Fault.FORBIDDEN.reason):
-        return ""
-    name = alike[0].manifest
-    description = next(one.description for one in spool.manifests if one.manifest.name == name)
-    if alike[0].reason == Fault.FORBIDDEN.reason:
-        return f"Check your permissions or credentials for {description.root}, and that --root is right. "
-    folder = posixpath.dirname(os.path.commonprefix(file_names([reject.path for reject in alike])))
-    shared = f"They are all under {excerpt(folder)}. " if folder.strip("./") and not nothing_good else ""
-    return shared + description.advice([reject.path for reject in alike if reject.manifest == name])
-
-
-def too_many(spool: Spool, bad: Array, tolerated: int | None) -> TooManyRejects:
-    """Explain why the run stops. `tolerated` is None where not one good image was found."""
-    [(reason, count)] = Counter(by_reason(bad)).most_common(1)
-    alike = list(islice(listed(spool, bad[bad["fault"] == Fault[reason.upper()]]), 10_000))
-    if tolerated is None:
-        verdict, fix = f"none of the {counted(len(bad), 'row')} tried gave an image", ""
-    else:
-        verdict = f"{len(bad):,} of {counted(len(spool), 'row')} are bad so far, and {tolerated:,} are tolerated"
-        fix = "Mend them, or allow more with --max-bad; the same command then resumes."
-    examples = "".join(f"  {reject}\n" for reject in alike[:3])
-    hint = advice(spool, alike, tolerated is None) + fix
-    return TooManyRejects(f"{verdict}. For {count:,} of them the reason is the same:\n{examples}{hint}".rstrip())

@@ -12,8 +12,9 @@ from shardkit.runtime.redaction import redact
 
 URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "ssh": "sftp", "local": "file"}
+BUCKETS = ("s3", "gs")
 # These are never the outer link of a chain, so '::' in them is part of a name.
-ENDPOINTS = ("file", "s3", "gs", "http", "sftp")
+ENDPOINTS = ("file", "http", "sftp", *BUCKETS)
 _URL_CHARACTERS = "%/:?=&@[]!$'()*+,;~"
 
 
@@ -52,7 +53,7 @@ class Address:
         before_query = text.partition("?")[0]
         if protocol in ENDPOINTS and "@" not in rest.partition("/")[0] and redact(before_query) != before_query:
             raise UsageError(f"{redact(text)}: write a slash in a password as %2F, or pass it as a storage option")
-        if protocol in ("s3", "gs"):
+        if protocol in BUCKETS:
             if "@" in rest.partition("/")[0]:
                 raise UsageError(f"{redact(text)}: a bucket's keys go in the environment or in storage options")
             return cls(protocol, f"{protocol}://", rest.rstrip("/"))
@@ -119,7 +120,7 @@ class Address:
             return encode_url(name)
         base = self.path
         if name.startswith("/"):
-            base, name = base.partition("/")[0] if self.protocol in ("s3", "gs") else "", name.lstrip("/")
+            base, name = base.partition("/")[0] if self.protocol in BUCKETS else "", name.lstrip("/")
         if self.protocol == "http":
             base, name = quote(base, _URL_CHARACTERS), quote(name)
         path = f"{base}/{name}" if name else base

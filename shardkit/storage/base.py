@@ -183,7 +183,7 @@ class Files(ABC):
                             yield at, run
                         else:  # neighbours in a retry are no neighbours among the items
                             yield from ((todo[position], [one]) for position, one in enumerate(run, at))
-            if doubts and (trouble := self._consult(attempt, known_good, [items[todo[at]] for at in doubts])):
+            if doubts and (trouble := self._check_known_good(attempt, known_good, [items[todo[at]] for at in doubts])):
                 cause = trouble
                 doubted.clear()
             else:
@@ -199,7 +199,7 @@ class Files(ABC):
             if cause:
                 backoff.wait(cause)
 
-    def _consult(
+    def _check_known_good(
         self, attempt: Callable[[Sequence[str]], Outcomes[T]], known_good: Sequence[str], names: Sequence[str]
     ) -> str:
         """Say what is wrong with the good files nearest to `names`, which are likeliest to share their mount."""

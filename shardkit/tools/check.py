@@ -11,7 +11,7 @@ import numpy as np
 from shardkit.dataset.index import Reject, write_rejects
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, StorageError, UsageError
-from shardkit.runtime.arrays import Array, frequencies
+from shardkit.runtime.arrays import Array, batched, frequencies
 from shardkit.runtime.display import counted, human_size
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.redaction import redact
@@ -19,8 +19,9 @@ from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import ParsingKeywords, per_manifest
+from shardkit.sources.rejects import advice, all_bad_rows, bad_rows, listed
 from shardkit.sources.sniffing import LabelOptions
-from shardkit.sources.spool import Spool, SpooledManifest, advice, all_bad_rows, bad_rows, listed
+from shardkit.sources.spool import Spool, SpooledManifest
 from shardkit.storage import Location, Root, StorageOptions, connect_images, connect_parent
 from shardkit.storage.base import MAX_FILE_BYTES
 from shardkit.storage.survey import SizeSurvey
@@ -63,7 +64,7 @@ def _names(spool: Spool, spooled: SpooledManifest, cell: str) -> Iterator[list[s
 
 def _checked(spool: Spool, spooled: SpooledManifest, report: CheckReport) -> Iterator[Block]:
     """Yield a manifest's rows with the faults that their files' sizes show. Count repeats and bytes into the report."""
-    schema, root = Schema.of(spooled.description.field_type()), spooled.description.root
+    schema, root = Schema([spooled.description.field_type()]), spooled.description.root
     columns = (partial(_names, spool, spooled, cell) for cell in schema.files.values())
     surveys = [SizeSurvey(root, names, len(spooled.positions)).results() for names in columns]
     for (_, block), (sizes, is_repeat), *of_fields in zip(spool.sweep(spooled.positions), *surveys, strict=True):
@@ -118,7 +119,7 @@ def check(
         raise UsageError(f"{target[0].locate(target[1])} exists; give --list a new file")
     with Spool(None) as spool:
         for source in sources:
-            spool.add(source, LabelOptions(minds_numbers=False), quiet)
+            spool.add(source, LabelOptions(refuses_possible_ids=False), quiet)
         report = CheckReport(len(spool))
         found = all_bad_rows(_findings(spool, report, quiet))
         is_repeat = found["fault"] == Fault.REPEATED
@@ -143,8 +144,8 @@ def stat(
     if isinstance(paths, str | os.PathLike):
         raise UsageError("stat takes a list of paths")
     names = [os.fspath(path) for path in paths]
-    batches = [names[at : at + _BATCH] for at in range(0, len(names), _BATCH)]
-    survey = SizeSurvey(Root(connect_images(root, storage_options), storage_options), lambda: batches, len(names))
+    files = Root(connect_images(root, storage_options), storage_options)
+    survey = SizeSurvey(files, partial(batched, names, _BATCH), len(names))
     sizes = [size for found, _ in survey.results() for size in found.tolist()]
     # A bucket that forbids listing says "forbidden" of a missing key, which is believed if other files are there.
     if -Fault.FORBIDDEN in sizes and not survey.known_good:

@@ -24,7 +24,7 @@ from shardkit.loading.loader import Loader
 from shardkit.loading.options import LoaderOptions, Transform
 from shardkit.loading.stopwatch import TRANSFORM, Stopwatch
 from shardkit.loading.view import BatchRequest, View
-from shardkit.reading import Dataset
+from shardkit.opening import Dataset
 from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array, scattered
 from shardkit.runtime.display import human_size
@@ -34,7 +34,7 @@ from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
-from shardkit.storage import PRIVATE, Location, Root, StorageOptions, Store, connect, connect_parent
+from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, connect_parent
 
 _SERIES_BYTES, _MOST_SERIES, _REQUEST_BYTES = 1_000_000, 32, 4_000_000
 _MOST_FROM_DISK, _MOST_FROM_BUCKET = 1_000_000, 100_000  # whose sidecars are read
@@ -110,26 +110,6 @@ class LoaderProbe:
             return rate((len(batch["index"]) for _ in count() for batch in loader), seconds)
 
 
-class SourceProbe:
-    """The same for the images of a manifest."""
-
-    def __init__(self, root: Root, names: list[str]) -> None:
-        self._root, self._names = root, names
-        self.files: list[bytes] = []
-
-    def reads(self) -> Iterator[int]:
-        held = 0
-        for _, data in self._root.read(self._names):
-            if isinstance(data, bytes) and held < _REQUEST_BYTES:
-                self.files.append(data)
-                held += len(data)
-            yield 1
-
-    def decodes(self) -> Iterator[int]:
-        while files := list(self.files):
-            yield len(list(Recipe().apply(files)))
-
-
 @dataclass
 class Diagnosis:
     """Rates are samples a second, with every core at work."""
@@ -201,13 +181,23 @@ def _advice(store: Store, view: View, samples: int) -> dict[str, str]:
 
 def _of_manifest(location: Location, parsing: ParsingKeywords, options: StorageOptions) -> Diagnosis:
     manifest = Manifest(*per_manifest(location, parsing)[0], options)
-    reader = ManifestReader(manifest, LabelOptions(minds_numbers=False))
+    reader = ManifestReader(manifest, LabelOptions(refuses_possible_ids=False))
     paths, description = next(iter(reader)).good().paths, reader.description
-    found, probe = _examine(), SourceProbe(description.root, file_names(paths, description.drop_prefix))
-    found.setting, storage = f"Writing from {description.root}", rate(probe.reads(), 5)
-    if storage and not probe.files:
+    found, files = _examine(), list[bytes]()
+
+    def reads() -> Iterator[int]:
+        held = 0
+        for _, data in description.root.read(file_names(paths, description.drop_prefix)):
+            if isinstance(data, bytes) and held < _REQUEST_BYTES:
+                files.append(data)
+                held += len(data)
+            yield 1
+
+    found.setting, storage = f"Writing from {description.root}", rate(reads(), 5)
+    if storage and not files:
         raise ManifestError(f"{manifest.name}: none of its first images is there. {description.advice(paths)}".strip())
-    found.rates = {"storage": storage * found.cores, "decode": rate(probe.decodes(), 2) * found.cores}
+    checks = (len(list(Recipe().apply(some))) for some in iter(files.copy, []))
+    found.rates = {"storage": storage * found.cores, "decode": rate(checks, 2) * found.cores}
     return found.conclude(
         storage="Give more --workers, as each has its own requests in flight, or run nearer the store.",
         decode="Every image is decoded as a check, so use more cores, or --cluster.",

@@ -23,7 +23,7 @@ from shardkit.runtime.validation import check_split, one_of, tolerated_rejects, 
 from shardkit.runtime.workers import Pool
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import PackedTexts
-from shardkit.schema.field import FileField, Schema
+from shardkit.schema.field import FileField, LabelStats, Schema
 from shardkit.schema.sidecar import Sidecar, SidecarWriter
 from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, lease
 from shardkit.tools.scan import SampleKeys, Scan, scan
@@ -89,8 +89,8 @@ def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None
 
 class _Adoption:
     def __init__(self, store: Store, first: Scan) -> None:
-        self._store, self._first = store, first
-        self._schema, self._stats, self._rows = Schema.of(first.keys.field), first.stats, 0
+        self._store, self._first, self._rows = store, first, 0
+        self._schema, self._stats = Schema([first.keys.field]), LabelStats(str(store), type(first.keys.field))
         self._shards: dict[str, list[Shard]] = {}
         self._rejects: dict[str, list[Reject]] = {}
         self._deep: dict[float, str] = {}
@@ -103,7 +103,6 @@ class _Adoption:
                 "Give --shards to choose among them."
             )
         self._deep = found.deep | self._deep
-        self._stats.values |= found.stats.values
         rejects, sidecar, count = self._rejects.setdefault(split, []), SidecarWriter(store, self._schema), 0
         for block in found.blocks:
             block.numbers["row"] = self._rows + block.lines
@@ -111,7 +110,8 @@ class _Adoption:
                 line, row = int(block.lines[at]), int(block.numbers["row"][at])
                 rejects.append(Reject(store.locate(shard.name), line, row, block.paths[at], fault.reason, fault.detail))
             if good := block.good():
-                sidecar.extend(good.numbers, {name: PackedTexts.of(cells) for name, cells in good.cells.items()})
+                sidecar.extend(good.numbers, {name: PackedTexts.of(good.encoded(name)) for name in good.cells})
+                self._stats.values |= self._schema.label.needing_ids(good.labels)
                 count += len(good)
         self._rows += sum(map(len, found.blocks))
         store.put(offsets_name(shard.name), found.offsets)
@@ -152,13 +152,13 @@ class _Adoption:
                 f"{len(bad):,} of {self._rows:,} samples are bad, such as this one:\n  {bad[0]}\n"
                 "Check --image-key and --label-key, give --labels none, or allow more with --max-bad."
             )
-        label = self._schema.label.fitting([self._stats], None)
+        label = self._schema.label.for_labels([self._stats], None)
         if earlier and earlier.schema.label.description == label.description:
             label = earlier.schema.label
         # The one level at which the loaders read the deep images, if there are any.
         level = white.value if white.is_given else common_level(self._deep, earlier.white_level if earlier else None)
         return Index(
-            Schema.of(label.grown(self._stats.values)),
+            Schema([label.grown(self._stats.values)]),
             {name: Split(self._first.format, "", shards) for name, shards in self._shards.items()},
             [self._run(split, own, level) for split, own in self._rejects.items()],
         )

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from shardkit.dataset.shards import ShardReader
 from shardkit.images.common import FORMAT_NAMES
 from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, excerpt, human_size, json_line, json_string, printable
-from shardkit.schema.field import Field, Schema
+from shardkit.schema.field import Field
 from shardkit.storage import Location, StorageOptions, Store, connect
 
 _BINS, _BAR, _RARE, _EXTREMES = 10, 30, 12, 4
@@ -32,7 +32,7 @@ class Spread:
     def of(cls, counts: Counter[int]) -> "Spread":
         values, times = np.array(sorted(counts.items())).T
         least, greatest = int(values[0]), int(values[-1])
-        step = -(-(greatest - least + 1) // _BINS)
+        step = math.ceil((greatest - least + 1) / _BINS)
         totals = np.bincount((values - least) // step, times).astype(np.int64).tolist()
         lows = range(least, greatest + 1, step)
         bins = [(low, min(low + step - 1, greatest), total) for low, total in zip(lows, totals, strict=True)]
@@ -76,13 +76,13 @@ class SplitInfo:
         lines += self.label_length.lines("Label length") if self.label_length else []
         if rare := self.rarest(_RARE):
             listed = ", ".join(f"{excerpt(name, 30)} {count:,}" for name, count in rare)
-            lines.append(f"{len(self.frequencies):,} {label.counts} in use; the rarest: {listed}")
+            lines.append(f"{len(self.frequencies):,} {label.counted_noun} in use; the rarest: {listed}")
         if self.rejects:
             lines.append(f"Rejected: {', '.join(f'{count:,} {reason}' for reason, count in self.rejects.items())}")
         return lines
 
 
-@dataclass(frozen=True)
+@dataclass
 class Info:
     location: str
     labels: str
@@ -91,15 +91,18 @@ class Info:
     count: int
     bytes: int
     splits: dict[str, SplitInfo]
+    label: InitVar[Field]  # for the text alone, and so not in --json
+
+    def __post_init__(self, label: Field) -> None:
+        self._label = label
 
     def __str__(self) -> str:
-        label = Schema.from_index(vars(self)).label
         size = f"{counted(self.count, 'sample')}, {human_size(self.bytes)}"
-        lines = [f"{self.location}: {size}, labelled with {self.labels}", *label.overview()]
+        lines = [f"{self.location}: {size}, labelled with {self.labels}", *self._label.overview()]
         for name, split in self.splits.items():
             files = f"{counted(split.shards, f'{split.format} shard')}, {human_size(split.bytes)}"
             lines += ["", f"{name}: {counted(split.count, 'sample')} in {files}"]
-            lines += [f"  {line}" for line in split.lines(label)]
+            lines += [f"  {line}" for line in split.lines(self._label)]
         return "\n".join(lines)
 
 
@@ -155,7 +158,8 @@ def describe(store: Store, index: Index, split: str | None) -> Info:
     splits = {name: _split_info(store, index, name) for name in chosen_splits(store, index, split)}
     count, size = sum(one.count for one in splits.values()), sum(one.bytes for one in splits.values())
     keys = index.schema.to_index()
-    return Info(str(store), keys["labels"], "".join(keys["alphabet"]), keys["classes"], count, size, splits)
+    alphabet = "".join(keys["alphabet"])
+    return Info(str(store), keys["labels"], alphabet, keys["classes"], count, size, splits, index.schema.label)
 
 
 def info(location: Location, split: str | None = None, *, storage_options: StorageOptions = None) -> Info:

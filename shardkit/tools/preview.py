@@ -14,7 +14,7 @@ from shardkit.dataset.index import Index, load_index
 from shardkit.errors import Fault, UsageError
 from shardkit.images import pixels
 from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
-from shardkit.reading import Dataset, Sample
+from shardkit.opening import Dataset, Sample
 from shardkit.runtime.arrays import scattered
 from shardkit.runtime.display import counted, human_size, printable
 from shardkit.runtime.validation import whole_number

@@ -1,6 +1,7 @@
 """The scan task: find the image and the label in each sample of a foreign shard, check them, and return blocks."""
 
 import gzip
+import hashlib
 import mmap
 import re
 import shutil
@@ -9,7 +10,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import IO
+from functools import cached_property
+from typing import IO, Any, cast
 
 import google_crc32c
 import numpy as np
@@ -23,13 +25,13 @@ from shardkit.images import jpeg
 from shardkit.images.checking import fault_of, inspect
 from shardkit.images.common import OTHER
 from shardkit.images.recipe import Recipe
-from shardkit.runtime.arrays import lengths
+from shardkit.runtime.arrays import batched, lengths
 from shardkit.runtime.display import excerpt
 from shardkit.runtime.names import GZIP_START, IMAGE_EXTENSION
 from shardkit.runtime.redaction import redact_image
+from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import Block
-from shardkit.schema.field import Field, FileField, LabelStats, Schema
-from shardkit.sources.sniffing import field_type_of
+from shardkit.schema.field import Field, FileField, Schema, field_type
 from shardkit.storage import Store
 from shardkit.storage.base import MAX_FILE_BYTES
 
@@ -40,7 +42,7 @@ _EITHER = re.compile(r"(?i)labels?")
 _MASK = re.compile(r"(?i)image/segmentation/class/encoded|mask|(?:mask|seg)\.png")
 _PATH = re.compile(r"(?i)image/filename|file_?name|(?:image_?)?paths?|key")
 ANY_IMAGE = "any image"
-_BATCH, _PIECE = 256, 1 << 22
+_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,9 @@ class SampleKeys:
         values = [value for name in names for value in record.fields.get(name, ())]
         return values[0] if len(values) == 1 else None
 
-    @property
+    @cached_property
     def field(self) -> Field:
-        return field_type_of(self.labels or "none")()
-
-    def is_unlabelled(self, label: bytes) -> bool:
-        """Test sets often give every sample the class -1."""
-        return self.labels == "class" and bool(re.fullmatch(rb"-[0-9]+\s*", label))
+        return field_type(self.labels if self.labels in FIELD_TYPES else "text")()
 
 
 @dataclass
@@ -99,7 +97,6 @@ class Scan:
     shard: Shard
     format: str
     keys: SampleKeys
-    stats: LabelStats
     offsets: bytes = b""
     blocks: list[Block] = field(default_factory=list)  # with the sidecar's numbers, and no files
     deep: dict[float, str] = field(default_factory=dict)  # each `least_white` among the images, with one that has it
@@ -113,12 +110,12 @@ def _bytes(data: mmap.mmap, value: Value | None) -> bytes | None:
 
 def _label(data: mmap.mmap, keys: SampleKeys, record: ForeignRecord) -> str | Fault:
     label = _bytes(data, keys.value(record, keys.label))
-    if label is None or keys.is_unlabelled(label):
+    if label is None:
         return Fault.NO_LABEL
     text = label.decode(errors="replace")
     if "\0" in text or text.encode() != label:
         return Fault.BAD_LABEL
-    return text.removesuffix("\n") if record.key else text  # a text file's last line break is no part of its label
+    return keys.field.adopt(text.removesuffix("\n") if record.key else text)  # a file's last line break is no label
 
 
 def _add_files(block: Block, name: str, places: list[Value | None], data: mmap.mmap, missing: Fault) -> None:
@@ -154,7 +151,7 @@ def _block(found: Scan, data: mmap.mmap, records: list[ForeignRecord], first: in
 
 def _check(found: Scan, block: Block) -> None:
     """Reject the rows whose files are bad, and give the others their shapes."""
-    schema, recipe, shapes = Schema.of(found.keys.field), Recipe(), jpeg.cleared(block.files["image"])
+    schema, recipe, shapes = Schema([found.keys.field]), Recipe(), jpeg.ordinary_shapes(block.files["image"])
     for at in np.flatnonzero(block.faults == 0).tolist():
         least_white = 0.0
         try:
@@ -175,11 +172,10 @@ def _check(found: Scan, block: Block) -> None:
 
 
 def _checksum(file: IO[bytes]) -> int:
-    crc = file.seek(0)
-    while piece := file.read(_PIECE):
-        crc = google_crc32c.extend(crc, piece)
     file.seek(0)
-    return crc
+    digest = hashlib.file_digest(cast(Any, file), google_crc32c.Checksum).digest()
+    file.seek(0)
+    return int.from_bytes(digest)
 
 
 @contextmanager
@@ -197,17 +193,11 @@ def _unpacked(store: Store, name: str) -> Iterator[tuple[IO[bytes], int | None]]
         yield file, crc
 
 
-def _batches(records: Iterator[ForeignRecord], lines: list[str]) -> Iterator[list[ForeignRecord]]:
-    """Yield records some at a time. `lines` gets each one's offsets at once, and so tells where any damage is."""
-    batch = []
+def _noted(records: Iterator[ForeignRecord], lines: list[str]) -> Iterator[ForeignRecord]:
+    """`lines` gets each record's offsets at once, and so tells where any damage is."""
     for record in records:
         lines.append(offsets_line(record))
-        batch.append(record)
-        if len(batch) == _BATCH:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+        yield record
 
 
 def _scan(store: Store, name: str, keys: SampleKeys, lines: list[str]) -> Scan | None:
@@ -218,15 +208,14 @@ def _scan(store: Store, name: str, keys: SampleKeys, lines: list[str]) -> Scan |
             raise foreign.Damage("it is no TFRecord or tar file, plain or gzipped")
         found, crc = None, _checksum(file)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for records in _batches(foreign.records(format, file, data), lines):
+            for records in batched(_noted(foreign.records(format, file, data), lines), _BATCH):
                 if found is None:
                     keys = keys.settled(records[0], store.locate(name))
                     origin = "adopted" if packed_crc is None else "gzip"
                     shard = Shard(name, 0, len(data), crc, 0, 0, origin, packed_crc)
-                    found = Scan(shard, format, keys, LabelStats(name, type(keys.field)))
+                    found = Scan(shard, format, keys)
                 block = _block(found, data, records, first=len(lines) - len(records))
                 _check(found, block)
-                keys.field.parse(block, found.stats)
                 block.numbers["crc32c"] = np.array([crc32c(data[record.start : record.stop]) for record in records])
                 block.files.clear()
                 found.blocks.append(block)

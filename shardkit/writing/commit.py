@@ -8,7 +8,8 @@ from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
 from shardkit.schema.sidecar import Sidecar
-from shardkit.sources.spool import Spool, by_reason, listed
+from shardkit.sources.rejects import by_reason, listed
+from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
 from shardkit.writing.plan import Plan, work_folder
@@ -96,7 +97,7 @@ def _run_of(plan: Plan, spool: Spool, progress: SplitProgress) -> Run:
         split=job.split,
         settings=recorded(plan.settings, job.split, [one.manifest for one in spool.manifests]),
         manifests=[spooled.to_index() for spooled in spool.manifests],
-        roots=[[plan.first_row + origin.first_row, origin.root, origin.drop_prefix] for origin in spool.origins],
+        roots=[[plan.first_row + root.first_row, *root[1:]] for root in spool.roots],
         first_row=plan.first_row,
         end_row=plan.first_row + spool.end_row,
         rows=rows.count + rows.filtered,

@@ -10,7 +10,8 @@ from shardkit.runtime.display import counted, human_size, logger
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.validation import tolerated_rejects
 from shardkit.runtime.workers import Pool
-from shardkit.sources.spool import Spool, all_bad_rows, listed, place_of
+from shardkit.sources.rejects import all_bad_rows, listed, place_of
+from shardkit.sources.spool import Spool
 from shardkit.storage import Store
 from shardkit.writing.commit import Output, commit
 from shardkit.writing.plan import Plan
@@ -18,7 +19,7 @@ from shardkit.writing.resume import SplitProgress
 from shardkit.writing.rounds import RejectTally, Rounds, WatchedPool
 from shardkit.writing.schedule import Schedule, Trial
 from shardkit.writing.splits import Overlap, SplitAssigner
-from shardkit.writing.white_level import WhiteLevelSearch, starting_level
+from shardkit.writing.white_level import WhiteLevelSearch
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def _make_shards(
     bad = all_bad_rows(one.bad for one in splits)
     done = len(bad) + sum(shard.count for shard in shards)
     pool.start_if_worthwhile((assigned.count - done) * trial.seconds_per_row)
+    # Leaving `pool` stops its workers, so that none writes on after a failure. It can start again.
     with pool, ProgressBar("Writing", settings.quiet, assigned.count, done) as bar, WatchedPool(pool, spool) as watched:
         tally = RejectTally(spool, _tolerated(plan, assigned), bad, bar)
         for progress in splits:
@@ -149,18 +151,17 @@ def execute(plan: Plan, spool: Spool, output: Output, pool: Pool, started: float
         raise OutputError("every row is left out on request, so there is nothing to write")
     was_begun = any(progress.saved for progress in splits)
 
-    white = starting_level(settings.recipe.white, plan.base, [one.manifest for one in spool.manifests])
-    search = WhiteLevelSearch(spool, plan.base.schema, assigned.is_chosen, pool, settings.quiet, white.value)
+    search = WhiteLevelSearch(spool, plan, assigned.is_chosen, pool)
     if any(progress.saved and progress.saved.white_level for progress in splits):
         search.find_level()  # images may have been mended since it was found
     while True:  # a second time if a deep image turns up, for which the run has no white level yet
-        recipe = replace(settings.recipe, white=white._replace(value=search.level))
+        recipe = replace(settings.recipe, white=search.start._replace(value=search.level))
         plan = plan._replace(settings=replace(settings, recipe=recipe))
         try:
             is_resumed = _make_shards(plan, spool, pool, assigned, splits, was_begun)
             break
         except FatalRow as error:
-            position, fault = error.position, error.fault
+            position, fault = error.position, error.fault  # the error, which may hold a huge image, is dropped
         if fault is Fault.OUT_OF_MEMORY:
             raise ImageTooLarge.at(place_of(spool, position))
         search.fit(position)

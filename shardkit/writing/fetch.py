@@ -53,7 +53,7 @@ class FileFetcher:
     def __init__(self, description: Description, schema: Schema) -> None:
         self.schema, self.root, self.drop_prefix = schema, description.root, description.drop_prefix
         dataset = description.manifest.dataset
-        self.records = dataset.shards.records() if dataset else None
+        self.reader = dataset.shards.without_sidecars() if dataset else None
         self.is_checked = dataset and dataset.is_checked  # its images have passed today's check
         self.known_good: list[str] = []  # files by which an outage is told from a missing file
 
@@ -64,23 +64,26 @@ class FileFetcher:
             yield fetched.where(fetched.faults > 0)
             if not (good := fetched.good()):
                 continue
-            if not self.records:
-                good.set_shapes(jpeg.cleared(good.files["image"]))
-            is_ready = recipe.keeps(*(good.numbers[name] for name in SHAPE_COLUMNS)) & (not self.schema.file_fields)
+            if not self.reader:
+                good.set_shapes(jpeg.ordinary_shapes(good.files["image"]))
+            is_ready = recipe.keeps(*(good.numbers[name] for name in SHAPE_COLUMNS))
+            if self.schema.file_fields:  # which are checked one by one
+                is_ready[:] = False
             others = good.where(~is_ready)
             yield good.where(is_ready)
             yield from _one_by_one(others, self.schema, recipe)
 
     def read(self, block: Block) -> Iterator[Block]:
         """As `checked`, for good rows, with their files as they are. The read is the existence check."""
-        return self._from_shards(block, self.records) if self.records else self._from_root(block)
+        return self._from_shards(block, self.reader) if self.reader else self._from_root(block)
 
     def _from_root(self, block: Block) -> Iterator[Block]:
         # A row's files are asked for one after the other, so that they arrive at about the same time.
         columns = [file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()]
         names, shape = interleaved(columns), (len(block), len(columns))
         tables = np.zeros(shape, object), np.zeros(shape, np.uint8), np.zeros(shape, bool)
-        (files, faults, is_here), held = map(np.ravel, tables), 0
+        files, faults, is_here = map(np.ravel, tables)  # flat views, in the order of `names`
+        held = 0
         for first, outcome in self.root.read_neighbours(names, self.known_good):
             if isinstance(outcome, Fault):
                 faults[first], is_here[first] = outcome, True

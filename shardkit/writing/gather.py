@@ -5,6 +5,7 @@ A gather task names the spans of those files that it needs.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import chain, pairwise
@@ -16,9 +17,9 @@ from google_crc32c import value as crc32c
 from shardkit.dataset.index import Shard, shard_name, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats.framing import shard_format
-from shardkit.runtime.arrays import Array, bounds, cache_sized, spans, split_by_size
+from shardkit.runtime.arrays import Array, bounds, cache_sized, joined_ranges, spans, split_by_size
 from shardkit.schema.sidecar import SidecarWriter
-from shardkit.sources.spool import REJECTED, all_bad_rows, bad_rows
+from shardkit.sources.rejects import REJECTED, all_bad_rows, bad_rows
 from shardkit.storage.base import ByteRange, Checksummed
 from shardkit.writing.parts import RECEIPT, unpack
 from shardkit.writing.plan import KEY_END, Job, count_below, order_keys
@@ -56,7 +57,7 @@ class ShardGroup:
 
 def _merged(job: Job, receipts: dict[int, Array], low: int, high: int) -> Iterator[Array]:
     """Yield the rows of a round's parts that have keys from `low` up, in key order."""
-    slices = -(-sum(map(len, receipts.values())) // _SLICE_ROWS)
+    slices = math.ceil(sum(map(len, receipts.values())) / _SLICE_ROWS)
     edges = [low + (high - low) * step // slices for step in range(slices)]
     cuts = {}
     for number, receipt in receipts.items():
@@ -80,7 +81,7 @@ class Cutter:
         size = job.layout.shard_size
         self._by_bytes = size.unit == "bytes"
         self._capacity = size.limit - (len(shard_format(job.layout.format).FOOTER) if self._by_bytes else 0)
-        self._open = ShardGroup(first_shard)
+        self.open_group = ShardGroup(first_shard)
         self._load = 0  # of the open shard, in the unit of the capacity
         self._bytes = 0  # of the open group
 
@@ -98,28 +99,25 @@ class Cutter:
                 self._load = 0
                 yield int(good[at])
 
-    def add_round(self, round: int, receipts: dict[int, Array], low: int, high: int) -> Iterator[ShardGroup]:
-        """Take a whole round, and yield the groups that it completes."""
+    def add_round(self, round: int, receipts: dict[int, Array], low: int, high: int) -> list[ShardGroup]:
+        """Take a whole round, and return the groups that it completes."""
+        complete = []
         for step, order in enumerate(_merged(self._job, receipts, low, high)):
             file = f"round{round}-{step}.order"
             self._job.out.put(self._job.work(file), order.tobytes(), durable=False)
             sizes = bounds(order["length"])
             for start, stop in pairwise([0, *self._cuts(order), len(order)]):
-                shards = self._open.shards
+                shards, ends_shard = self.open_group.shards, stop < len(order)
                 if start < stop:
                     shards[-1].append(OrderSpan(round, file, start, stop))
                 self._bytes += int(sizes[stop] - sizes[start])
-                if stop == len(order):
-                    break
-                if self._bytes < _TASK_BYTES and len(shards) < _TASK_SHARDS:
+                if ends_shard and self._bytes < _TASK_BYTES and len(shards) < _TASK_SHARDS:
                     shards.append([])
-                    continue
-                self._open.end = int(order_keys(order["position"][stop : stop + 1], self._job.layout)[0])
-                yield self._open
-                self._open, self._bytes = ShardGroup(self._open.first_shard + len(shards)), 0
-
-    def finish(self) -> ShardGroup:
-        return self._open
+                elif ends_shard:
+                    self.open_group.end = int(order_keys(order["position"][stop : stop + 1], self._job.layout)[0])
+                    complete.append(self.open_group)
+                    self.open_group, self._bytes = ShardGroup(self.open_group.first_shard + len(shards)), 0
+        return complete
 
 
 class FinishedGroup(NamedTuple):
@@ -160,10 +158,7 @@ def _load(job: Job, round: int, order: Array) -> tuple[bytes, Array]:
     """Read some items with as few ranges as can be. Return the bytes, and where each item starts in them."""
     by_file = np.lexsort((order["offset"], order["part"]))
     parts, starts, sizes = (order[name][by_file].astype(np.int64) for name in ("part", "offset", "item_length"))
-    stops = starts + sizes
-    firsts = np.flatnonzero(np.r_[True, (parts[1:] != parts[:-1]) | (starts[1:] != stops[:-1])])
-    lasts = np.r_[firsts[1:], len(order)] - 1
-    reads = zip(parts[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True)
+    reads, _ = joined_ranges(parts, starts, starts + sizes)
     places = np.empty(len(order), np.int64)
     places[by_file] = bounds(sizes)[:-1]
     return _read(job, [(job.work(part_name(round, part)), start, stop) for part, start, stop in reads]), places

@@ -17,7 +17,7 @@ from shardkit.runtime.redaction import redact_image
 from shardkit.schema.block import Block, PackedTexts
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import number_columns
-from shardkit.sources.spool import bad_rows
+from shardkit.sources.rejects import bad_rows
 from shardkit.storage import Store
 from shardkit.storage.base import Checksummed
 from shardkit.writing.fetch import FileFetcher, stop_if_fatal

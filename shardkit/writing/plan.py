@@ -56,19 +56,19 @@ def _schema(stored: Field | None, stats: list[LabelStats]) -> Schema:
                 f"{first.manifest} is labelled with {first.field_type.type_name}, and {other.manifest} with "
                 f"{other.field_type.type_name}. A dataset has one kind of label; give --labels."
             )
-    label = first.field_type.fitting(stats, stored)
+    label = first.field_type.for_labels(stats, stored)
     if stored and stored.description != label.description:
         raise OutputError(
             f"the dataset's other splits are labelled with {stored.description}, and this run with "
             f"{label.description}. Give the same --labels, or write to another folder."
         )
-    return Schema.of((stored or label).grown({value for one in stats for value in one.values}))
+    return Schema([(stored or label).grown({value for one in stats for value in one.values})])
 
 
 def _fingerprint(settings: Settings, spool: Spool, charset: Charset | None) -> str:
-    readings = [(one.sha256, one.description.labels) for one in spool.manifests]
+    readings = [(one.sha256, one.description.label_kind) for one in spool.manifests]
     characters = [charset.characters, charset.first_id] if charset else []
-    inputs = [settings.describe(), readings, spool.origins, spool.digest.hexdigest(), characters]
+    inputs = [settings.describe(), readings, spool.roots, spool.digest.hexdigest(), characters]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
@@ -107,7 +107,7 @@ def work_folder(split: str) -> str:
 
 def order_keys(positions: Array, layout: Layout) -> Array:
     """Return the key, below `KEY_END`, of the rows at some positions in the spool. Samples are stored in key order."""
-    return scramble(positions, "write", int(layout.seed)) if layout.shuffle else positions.astype(np.uint64)
+    return scramble(positions, "write", layout.seed) if layout.shuffle else positions.astype(np.uint64)
 
 
 def count_below(keys: Array, key: int) -> int:

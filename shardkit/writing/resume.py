@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import logger
-from shardkit.sources.spool import Spool, all_bad_rows
+from shardkit.sources.rejects import all_bad_rows
+from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
 from shardkit.writing.fetch import FileFetcher
@@ -32,30 +34,30 @@ class RunIdentity(NamedTuple):
     """Work is kept only by a run that agrees in all of this."""
 
     fingerprint: str
-    is_staged: bool
-    next_row: int
-    schema: dict[str, Any]
-    release: str
-    check_version: int
+    is_staged: bool = False
+    next_row: int = -1
+    code_and_ids: str = ""
 
 
 class SavedState(NamedTuple):
     """What an attempt at a split notes before it starts."""
 
     identity: RunIdentity
-    overwrite: bool
-    schedule: Schedule
-    white_level: float | None
+    overwrite: bool = False
+    schedule: Schedule | None = None
+    white_level: float | None = None
 
     def save(self, store: Store, split: str) -> None:
-        store.put(f"{work_folder(split)}/{_STATE}", json.dumps(self).encode())
+        keys = self._asdict() | {"identity": self.identity._asdict()}
+        store.put(f"{work_folder(split)}/{_STATE}", json.dumps(keys).encode())
 
     @classmethod
     def load(cls, store: Store, split: str) -> "SavedState | None":
-        with suppress(ValueError, TypeError):  # there is none, or another release wrote it
-            identity, overwrite, schedule, white_level = json.loads(store.get(f"{work_folder(split)}/{_STATE}") or b"")
-            return cls(RunIdentity(*identity), overwrite, Schedule(*schedule), white_level)
-        return None
+        if not (keys := json.loads(store.get(f"{work_folder(split)}/{_STATE}") or "{}")):
+            return None
+        with suppress(KeyError, TypeError):
+            return cls(**keys | {"identity": RunIdentity(**keys["identity"]), "schedule": Schedule(*keys["schedule"])})
+        return cls(RunIdentity(keys["identity"]["fingerprint"]))  # of another release's state, no more is understood
 
 
 def discard_work(store: Store, splits: list[str]) -> None:
@@ -72,12 +74,13 @@ class SplitProgress:
     def __init__(self, plan: Plan, lease: Lease, existing: Index | None, rows: SplitRows) -> None:
         base, split = plan.base, rows.split
         self.rows, self.job = rows, Job(plan, lease, split)
-        self._out, self._overwrite, ids = lease.store, plan.settings.overwrite, base.schema.to_index()
-        self._identity = RunIdentity(plan.fingerprint, plan.is_staged, base.next_row, ids, __version__, CHECK_VERSION)
+        self._out, self._overwrite = lease.store, plan.settings.overwrite
+        code_and_ids = json.dumps([__version__, CHECK_VERSION, base.schema.to_index()])
+        self._identity = RunIdentity(plan.fingerprint, plan.is_staged, base.next_row, code_and_ids)
         self._indexed = set(existing.files(split)) if existing else set()
         self.groups: list[FinishedGroup] = []  # an unbroken series, which grows until it has all of the split's rows
         self.parts: set[str] = set()  # that an earlier attempt made
-        if foreign := set(self._unindexed(self._out.list())) - set(self._own_unindexed()):
+        if foreign := self._unindexed(self._out.list()) - self._own_unindexed():
             raise OutputError(
                 f"{self._out.locate(min(foreign))} was not written by shardkit, which never replaces such a file. "
                 "Move it away, or choose another folder or --split."
@@ -90,12 +93,10 @@ class SplitProgress:
             self._before_starting_afresh(state, existing.runs_of(split) if existing else [])
 
     def _before_starting_afresh(self, state: SavedState | None, runs: list[Run]) -> None:
-        is_this_run = state and state.identity.fingerprint == self._identity.fingerprint
-        if is_this_run or (not state and self._out.exists(self.job.work(_STATE))):
-            was_committed = state and state.identity.next_row in (run.first_row for run in runs)
-            if not was_committed:
+        if state and state.identity.fingerprint == self._identity.fingerprint:
+            if state.identity.next_row not in (run.first_row for run in runs):  # else it was committed
                 logger.warning("Starting afresh: the dataset or shardkit has changed since this run was interrupted")
-        elif set(self._own_unindexed()) & set(self._out.list()):
+        elif self._own_unindexed() & set(self._out.list()):
             if not self.job.first_shard:
                 raise OutputError(
                     f"{self._out} holds shards of split '{self.job.split}' from an unfinished run with other "
@@ -125,12 +126,12 @@ class SplitProgress:
         while self.next_shard in finished:
             self.groups.append(finished.pop(self.next_shard))
 
-    def _unindexed(self, names: list[str]) -> list[str]:
-        return sorted(name for name in names if is_shard_name(self.job.split, name) and name not in self._indexed)
+    def _unindexed(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if is_shard_name(self.job.split, name)} - self._indexed
 
-    def _own_unindexed(self) -> list[str]:
+    def _own_unindexed(self) -> set[str]:
         """Return the split's shards that the index lacks, and that a sidecar marks as ours."""
-        return self._unindexed([name.removesuffix(".npy") for name in self._out.list(PRIVATE) if name.endswith(".npy")])
+        return self._unindexed(name.removesuffix(".npy") for name in self._out.list(PRIVATE) if name.endswith(".npy"))
 
     def _is_valid(self, group: FinishedGroup, spool: Spool, fetchers: list[FileFetcher]) -> bool:
         """It is not if a rejected image has been mended since."""
@@ -151,7 +152,7 @@ class SplitProgress:
         saved = self.saved
         if saved and saved.white_level not in (None, recipe.white.value):  # images have been mended, and need another
             saved = None
-        self.schedule = saved.schedule if saved else schedule
+        self.schedule = (saved and saved.schedule) or schedule
         job = self.job
         job.recipe, job.image_extension = recipe, job.image_extension or self.schedule.image_extension
         if saved:
@@ -160,7 +161,7 @@ class SplitProgress:
             discard_work(self._out, [job.split])
         work, checkpoints = self._out.list(job.work("")), {group.file_name for group in self.groups}
         self._out.remove([job.work(name) for name in work if name.endswith(".done") and name not in checkpoints])
-        loose = sorted(set(self._own_unindexed()) - {shard.name for shard in self.shards})
+        loose = sorted(self._own_unindexed() - {shard.name for shard in self.shards})
         self._out.remove(loose)
         is_list = re.compile(rf"rejects-{job.split}(\.[0-9]+)?\.jsonl").fullmatch
         lists = {f"{PRIVATE}/{name}" for name in self._out.list(PRIVATE) if is_list(name)}

@@ -11,7 +11,8 @@ from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.progress import ProgressBar, Watchdog, doctor_command, stall_seconds
 from shardkit.runtime.workers import Call, Pool
-from shardkit.sources.spool import Spool, all_bad_rows, bad_rows, too_many
+from shardkit.sources.rejects import all_bad_rows, bad_rows, too_many
+from shardkit.sources.spool import Spool
 from shardkit.writing.fetch import FileFetcher
 from shardkit.writing.gather import Cutter, FinishedGroup, ShardGroup, gather, part_name
 from shardkit.writing.parts import encode
@@ -101,7 +102,7 @@ class Rounds:
         tasks = progress.schedule.tasks(round, progress.rows.is_chosen, job.layout)
         for part, (number, block) in enumerate(chain.from_iterable(map(self._spool.select, tasks))):
             name, fetcher = part_name(round, part), self._fetchers[number]
-            doing = f"storage, reading {fetcher.records.store if fetcher.records else fetcher.root}"
+            doing = f"storage, reading {fetcher.reader.store if fetcher.reader else fetcher.root}"
             call = partial(encode, job, fetcher, block, job.work(name), exists=name in progress.parts)
             yield TaskTag(doing, number, part), call
 
@@ -109,11 +110,6 @@ class Rounds:
         job = self._job
         name = shard_name(job.split, job.first_shard + group.first_shard, job.layout.format)
         return TaskTag(f"storage, writing {job.out.locate(name)}"), partial(gather, job, group)
-
-    def _count(self, receipt: Array) -> None:
-        if self._first_key:
-            receipt = receipt[count_below(order_keys(receipt["position"], self._job.layout), self._first_key) :]
-        self._tally.add(len(receipt), bad_rows(receipt))
 
     def _note(self, finished: FinishedGroup) -> None:
         """Add a group to the progress, and remove the files of the rounds that are then wholly in shards."""
@@ -132,7 +128,8 @@ class Rounds:
                 self._note(result)
             else:
                 receipts[tag.part] = result
-                self._count(result)
+                earlier = count_below(order_keys(result["position"], self._job.layout), self._first_key)
+                self._tally.add(len(result) - earlier, bad_rows(result[earlier:]))
         return receipts
 
     def run(self) -> None:
@@ -141,7 +138,6 @@ class Rounds:
         cutter, groups = Cutter(self._job, self._progress.next_shard), list[ShardGroup]()
         for round, (low, high) in enumerate(pairwise(self._edges)):
             if high > self._first_key:
-                receipts = self._run_tasks(groups, self._encode_tasks(round))
-                groups = list(cutter.add_round(round, receipts, max(low, self._first_key), high))
-                del receipts  # before the next round's come in
-        self._run_tasks([*groups, cutter.finish()], iter(()))
+                first_key = max(low, self._first_key)
+                groups = cutter.add_round(round, self._run_tasks(groups, self._encode_tasks(round)), first_key, high)
+        self._run_tasks([*groups, cutter.open_group], iter(()))

@@ -15,7 +15,8 @@ from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array, scattered
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
-from shardkit.sources.spool import Spool, all_bad_rows, bad_rows, too_many
+from shardkit.sources.rejects import all_bad_rows, bad_rows, too_many
+from shardkit.sources.spool import Spool
 from shardkit.writing.fetch import FileFetcher, stop_if_fatal
 from shardkit.writing.plan import KEY_END, order_keys
 from shardkit.writing.settings import Layout

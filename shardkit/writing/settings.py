@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardkit.dataset.index import Index
 from shardkit.errors import UsageError
 from shardkit.formats import FORMATS
-from shardkit.images import STORES
+from shardkit.images import STORE_CHOICES
 from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.recipe import MaskRule, Recipe
@@ -49,8 +49,7 @@ class ShardSize(NamedTuple):
         return f"{self.limit}{'B' if self.unit == 'bytes' else ''}"
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """The settings that shape a split's files."""
 
     format: str
@@ -58,13 +57,8 @@ class Layout:
     shuffle: bool
     seed: int
 
-    def __post_init__(self) -> None:
-        one_of("--format", self.format, tuple(FORMATS))
-        whole_number("--seed", self.seed, 0)
-
     def describe(self) -> dict[str, Any]:
-        seed = int(self.seed) if self.shuffle else 0
-        return {"format": self.format, "shard_size": str(self.shard_size), "shuffle": bool(self.shuffle), "seed": seed}
+        return self._asdict() | {"shard_size": str(self.shard_size), "seed": self.seed if self.shuffle else 0}
 
 
 class Holdout(NamedTuple):
@@ -114,23 +108,21 @@ class Settings:
 def validated(chosen: dict[str, Any], mask_rule: MaskRule, white: WhiteLevel) -> tuple[Holdout, Layout, Recipe]:
     """Validate the settings that have been chosen, and fill in the others."""
     values = _DEFAULTS | chosen
+    one_of("--format", values["format"], tuple(FORMATS))
+    seed = whole_number("--seed", values["seed"], 0)
     one_of("--channels", values["channels"], (None, 1, 3))
-    one_of("--store", values["store"], STORES)
-    layout = Layout(values["format"], ShardSize.parse(values["shard_size"]), values["shuffle"], values["seed"])
+    one_of("--store", values["store"], STORE_CHOICES)
+    layout = Layout(values["format"], ShardSize.parse(values["shard_size"]), bool(values["shuffle"]), seed)
     recipe = Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule, white)
     return Holdout.parse(values["holdout"]), layout, recipe
-
-
-def _of_append(index: Index, split: str) -> dict[str, Any]:
-    runs = index.runs_of(split)
-    stored = {name: value for name, value in (runs or index.runs)[-1].settings.items() if name in _DEFAULTS}
-    return stored if runs else stored | {"holdout": ""}
 
 
 def inherited(given: dict[str, Any], manifests: list[Manifest], appended: Index | None, split: str) -> dict[str, Any]:
     """Add to the settings that were given those of the dataset that a run adds to, or else copies."""
     if appended:
-        return _of_append(appended, split) | given
+        runs = appended.runs_of(split)
+        stored = {name: value for name, value in (runs or appended.runs)[-1].settings.items() if name in _DEFAULTS}
+        return (stored if runs else stored | {"holdout": ""}) | given
     if len(manifests) > 1 or not (dataset := manifests[0].dataset):
         return given
     chosen = {name: value for name, value in dataset.settings.items() if name in (*_FIXED, "shard_size")}

@@ -7,7 +7,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from shardkit.dataset.index import Index
-from shardkit.dataset.paths import Origin, by_origin, canonical
+from shardkit.dataset.paths import RecordedRoot, by_root, canonical
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import Array, hashes, scramble
@@ -18,7 +18,7 @@ from shardkit.sources.spool import Spool
 from shardkit.storage import Store
 from shardkit.writing.settings import Settings
 
-_LEFT_OUT = 128  # added to the number of a row's split
+_LEFT_OUT = 128  # added to the number of a row's split; a run has at most 100
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _StoredImages:
         self._shards, self._index = ShardReader.of(store, index, *splits), index
         self.images = np.empty(len(self._shards), np.int64)
         self.samples = np.empty(len(self._shards) if with_labels else 0, np.int64)
-        for start, (addresses, labels) in zip(self._shards.starts, self._by_shard(Origin.absolute), strict=False):
+        for start, (addresses, labels) in zip(self._shards.starts, self._by_shard(RecordedRoot.absolute), strict=False):
             own = slice(start, start + len(addresses))
             self.images[own] = hashes(addresses)
             if with_labels:
@@ -64,13 +64,17 @@ class _StoredImages:
         self.images.sort()
         self.samples.sort()
 
-    def _by_shard(self, spell: Callable[[Origin, list[str]], list[str]]) -> Iterator[tuple[list[str], PackedTexts]]:
+    def _by_shard(
+        self, spell: Callable[[RecordedRoot, list[str]], list[str]]
+    ) -> Iterator[tuple[list[str], PackedTexts]]:
         for sidecar in self._shards.sidecars():
-            paths = by_origin(spell, self._index.origins, sidecar["row"], sidecar.cells("path").tolist())
+            paths = by_root(spell, self._index.roots, sidecar["row"], sidecar.cells("path").tolist())
             yield paths, sidecar.cells("label")
 
     def label_of(self, address: str) -> str:
-        return next(labels[own.index(address)] for own, labels in self._by_shard(Origin.absolute) if address in own)
+        return next(
+            labels[own.index(address)] for own, labels in self._by_shard(RecordedRoot.absolute) if address in own
+        )
 
     def with_labels(self, images: Array, labels: list[str]) -> Array:
         """Return a hash of each image's hash and its label."""
@@ -82,7 +86,7 @@ class _StoredImages:
         """Say whether most of some rows are stored with the same label, if under another root."""
         lacking = set(zip(paths, labels, strict=True))
         wanted = len(lacking)
-        for stored_paths, stored_labels in self._by_shard(Origin.relative):
+        for stored_paths, stored_labels in self._by_shard(RecordedRoot.relative):
             lacking.difference_update(zip(stored_paths, stored_labels.tolist(), strict=True))
         return 2 * len(lacking) < wanted
 
@@ -132,7 +136,7 @@ class SplitAssigner:
             first = block.numbers["position"][0]
             numbers = self._numbers[first : first + len(block)]
             if settings.holdout.fractions:
-                _hold_out(self._spelled(Origin.relative, block), settings, numbers)
+                _hold_out(self._spelled(RecordedRoot.relative, block), settings, numbers)
             is_left_out = block.faults == Fault.FILTERED
             if stored:
                 is_left_out |= self._is_stored(stored, block, spool.manifests[manifest].manifest.name)
@@ -141,17 +145,17 @@ class SplitAssigner:
             numbers[is_left_out] += _LEFT_OUT
         if stored and not self.skipped:
             _, block = next(spool.sweep())
-            if stored.has_elsewhere(self._spelled(Origin.relative, block), block.labels):
+            if stored.has_elsewhere(self._spelled(RecordedRoot.relative, block), block.labels):
                 logger.warning(
                     "shardkit: the dataset has these paths and labels under another root. If the images have only "
                     "moved, this stores them twice: stop, and link the old root to the new one."
                 )
 
-    def _spelled(self, spell: Callable[[Origin, list[str]], list[str]], block: Block) -> list[str]:
-        return by_origin(spell, self._spool.origins, block.numbers["row"], block.paths)
+    def _spelled(self, spell: Callable[[RecordedRoot, list[str]], list[str]], block: Block) -> list[str]:
+        return by_root(spell, self._spool.roots, block.numbers["row"], block.paths)
 
     def _is_stored(self, stored: _StoredImages, block: Block, manifest: str) -> Array:
-        addresses, is_good = self._spelled(Origin.absolute, block), block.faults == 0
+        addresses, is_good = self._spelled(RecordedRoot.absolute, block), block.faults == 0
         images = hashes(addresses)
         is_stored: Array = is_good & _among(stored.with_labels(images, block.labels), stored.samples)
         if (is_relabelled := is_good & ~is_stored & _among(images, stored.images)).any():
@@ -165,7 +169,7 @@ class SplitAssigner:
         return is_stored
 
     def _note_overlaps(self, others: dict[str, _StoredImages], block: Block) -> None:
-        addresses = self._spelled(Origin.absolute, block)
+        addresses = self._spelled(RecordedRoot.absolute, block)
         images = hashes(addresses)
         for split, other in others.items():
             if len(both := np.flatnonzero(_among(images, other.images))):

@@ -19,16 +19,17 @@ from shardkit.runtime.display import logger
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.workers import Call, Pool
 from shardkit.schema.block import Block
-from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.spool import Spool, place_of
+from shardkit.sources.rejects import place_of
+from shardkit.sources.spool import Spool
 from shardkit.writing.fetch import FileFetcher
+from shardkit.writing.plan import Plan
 
 _TASK_ROWS = 512
 _SECONDS_A_ROW = 0.002
 
 
-def starting_level(asked: WhiteLevel, index: Index, manifests: list[Manifest]) -> WhiteLevel:
+def _starting_level(asked: WhiteLevel, index: Index, manifests: list[Manifest]) -> WhiteLevel:
     """Return the level that was given, else that of the dataset which the run adds to or copies."""
     datasets = [manifest.dataset for manifest in manifests if manifest.dataset]
     levels, is_copy = [dataset.index.white_level for dataset in datasets], len(datasets) == len(manifests)
@@ -45,7 +46,7 @@ def _deep_rows(fetcher: FileFetcher, block: Block) -> list[tuple[float, int]]:
     found = []
     for fetched in fetcher.read(block.good()):
         unchecked = fetched.good()
-        if fetcher.records:
+        if fetcher.reader:
             unchecked = unchecked.where(unchecked.numbers["format"] == OTHER)
         for data, position in zip(unchecked.files["image"], unchecked.numbers["position"].tolist(), strict=True):
             if level := needed_level(data):
@@ -56,22 +57,17 @@ def _deep_rows(fetcher: FileFetcher, block: Block) -> list[tuple[float, int]]:
 class WhiteLevelSearch:
     """Reads a run's images for their levels. A `level` that the run has from the start is never changed."""
 
-    def __init__(
-        self, spool: Spool, schema: Schema, is_chosen: Array, pool: Pool, quiet: bool, level: float | None
-    ) -> None:
-        self._spool, self._is_chosen, self._pool, self._quiet = spool, is_chosen, pool, quiet
-        self._fetchers = [FileFetcher(one.description, schema) for one in spool.manifests]
-        self.level = self._datasets_level = level
+    def __init__(self, spool: Spool, plan: Plan, is_chosen: Array, pool: Pool) -> None:
+        self._spool, self._is_chosen, self._pool, self._quiet = spool, is_chosen, pool, plan.settings.quiet
+        self._fetchers = [FileFetcher(one.description, plan.base.schema) for one in spool.manifests]
+        self.start = _starting_level(plan.settings.recipe.white, plan.base, [one.manifest for one in spool.manifests])
+        self.level = self.start.value
         self._firsts: dict[float, int] = {}  # by level, the position of the first row that needs it
 
     def _tasks(self, positions: Array) -> Iterator[tuple[int, Call]]:
         for start in range(0, len(positions), _TASK_ROWS):
             for number, block in self._spool.select(positions[start : start + _TASK_ROWS]):
                 yield len(block), partial(_deep_rows, self._fetchers[number], block)
-
-    @property
-    def _has_seen_enough(self) -> bool:
-        return max(self._firsts, default=0) >= FULL_RANGE
 
     def _note(self, deep_rows: list[tuple[float, int]]) -> None:
         for level, position in deep_rows:
@@ -85,7 +81,7 @@ class WhiteLevelSearch:
             for count, deep_rows in self._pool.run(self._tasks(positions)):
                 bar.update(count)
                 self._note(deep_rows)
-                if self._has_seen_enough:
+                if max(self._firsts, default=0) >= FULL_RANGE:
                     return
 
     def _places(self) -> dict[float, str]:
@@ -95,7 +91,7 @@ class WhiteLevelSearch:
         """Take the lowest usual level that holds every image, unless there is one already."""
         if self.level is not None:
             return
-        if not self._has_seen_enough:
+        if max(self._firsts, default=0) < FULL_RANGE:  # no image could ask for more
             self._read_all()
         places = self._places()
         self.level = common_level(places, None)
@@ -110,5 +106,5 @@ class WhiteLevelSearch:
             self.find_level()
             if self.level:
                 return
-        common_level(self._places(), self._datasets_level)  # raises, with the images that disagree
+        common_level(self._places(), self.start.value)  # raises, with the images that disagree
         raise UnclearDepth.at(place_of(self._spool, position), "it has changed while it was read")

@@ -72,6 +72,10 @@ def test_options_may_stand_between_manifests(corpus, out):
     assert json.loads(cli("write", corpus.manifest, "--json", corpus.manifest, out).stdout)["written"] == 600
 
 
+def test_errors_can_be_named_straight_after_the_import(tmp_path):
+    assert "TransformError" in script(tmp_path, "import shardkit; print(shardkit.errors.TransformError)").stdout
+
+
 def test_help_loads_nothing_heavy(tmp_path):
     text = "import sys, shardkit.cli; print({'numpy', 'fsspec', 'cv2'} & set(sys.modules))"
     assert script(tmp_path, text).stdout == "set()\n"

@@ -88,7 +88,7 @@ def framed(format, row, path, label, image, side=1):
     block.files["image"], block.numbers["row"] = [image], np.array([row])
     block.numbers["image_length"] = np.array([len(image)])
     block.set_shapes(np.array([(JPEG, side, side, 1)], SHAPE))
-    [record] = shard_format(format).frame(block, Schema.of(TextField()), "jpg")
+    [record] = shard_format(format).frame(block, Schema([TextField()]), "jpg")
     return record, block.numbers["image_offset"][0]
 
 

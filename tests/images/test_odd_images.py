@@ -94,11 +94,13 @@ def test_a_batch_clears_only_files_that_the_single_check_passes_unchanged():
     files = [odd_jpeg(pick, pick.randint(1, 30), pick.randint(1, 60))[0] for _ in range(4000)]
     files += [files[0][:size] for size in range(40)]
     pick.shuffle(files)
-    cleared = [
-        (data, shape) for data, shape in zip(files, jpeg.cleared(files).tolist(), strict=True) if shape[0] == JPEG
+    ordinary_shapes = [
+        (data, shape)
+        for data, shape in zip(files, jpeg.ordinary_shapes(files).tolist(), strict=True)
+        if shape[0] == JPEG
     ]
-    assert len(cleared) > 100
-    assert [jpeg.check(data) for data, _ in cleared] == cleared
+    assert len(ordinary_shapes) > 100
+    assert [jpeg.check(data) for data, _ in ordinary_shapes] == ordinary_shapes
 
 
 def test_a_stream_that_only_a_lenient_inflater_takes_is_rejected():

@@ -88,3 +88,10 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
     monkeypatch.setattr(machine, "CONTROL_GROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     assert machine.usable_cores() == cores
+
+
+def test_a_worker_that_is_thrown_out_of_a_task_says_why(capfd):
+    with Pool(2, None, []) as pool, pytest.raises(WorkerError):
+        pool.start()
+        list(pool.run([(0, partial(exec, "raise GeneratorExit('the cause')"))]))
+    assert "GeneratorExit: the cause" in capfd.readouterr().err

@@ -19,7 +19,7 @@ PACKAGE = Path(shardkit.__file__).parent
 
 class YesNoField(Field):
     type_name = "yes-no"
-    counts = "answers"
+    counted_noun = "answers"
 
     def parse(self, block, stats):
         block.cells[self.name] = [cell.strip().lower() for cell in block.cells[self.name]]
@@ -71,4 +71,5 @@ def test_only_the_field_types_and_the_readers_that_detect_them_branch_on_a_kind_
             parts = [node.left, *node.comparators] if isinstance(node, ast.Compare) else getattr(node, "keys", [])
             if kinds & {getattr(word, "value", None) for part in parts for word in getattr(part, "elts", [part])}:
                 found.add(file.relative_to(PACKAGE).as_posix())
-    assert {name for name in found if not name.startswith(("schema/", "sources/"))} == {"tools/scan.py"}
+    assert "sources/reading.py" in found
+    assert {name for name in found if not name.startswith(("schema/", "sources/"))} == set()

@@ -1,5 +1,7 @@
 """Text and classes as ids: alphabets, unknown characters and limits on length."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
@@ -91,3 +93,8 @@ def test_classes(dataset):
 def test_a_repeated_character_takes_a_time_step_more(write_images, out):
     write_images(GOOD_IMAGES, "good/0.jpg\tabcd\ngood/1.jpg\tabbd\n")
     assert [list(texts) for texts in shardkit.open(out).batches(2, time_steps=4, fields="text")] == [["abcd"]]
+
+
+def test_an_alphabet_in_a_checkpoint_of_the_first_release_loads():
+    pickled = b"cshardkit.alphabet\nAlphabet\n)\x81(dVcharacters\nVabc\nsVblank\nVlast\nsb."
+    assert pickle.loads(pickled) == Alphabet("abc", blank="last")

@@ -325,3 +325,8 @@ def test_bars_are_unwrapped_in_coco_text_alone(write_images, out, parse):
     write_images({"train_words/1001.jpg": None}, "1001,|Main St,|\n", "train_words_gt.txt")
     assert contents(out) == [("1001.jpg", "Main St,")]
     assert parse("1001.jpg,|Main St|\n") == [("1001.jpg", "|Main St|")]
+
+
+def test_a_list_of_paths_is_spread_in_a_table_with_quotes(parse):
+    text = 'path\tlabel\n["a.jpg","b.jpg"]\tcat\nc.jpg\tx\nd.jpg\t"a ""b"" c"\n'
+    assert parse(text) == [("a.jpg", "cat"), ("b.jpg", "cat"), ("c.jpg", "x"), ("d.jpg", 'a "b" c')]

@@ -10,7 +10,7 @@ import webdataset
 from PIL import Image
 
 import shardkit
-from helpers import GOOD_IMAGES, cli, contents, encoded, lay, pixels, rejects, script, tree, write
+from helpers import A_JPEG, GOOD_IMAGES, cli, contents, encoded, lay, pixels, rejects, script, tree, write
 from shardkit.errors import DatasetError, OutputError, TooManyRejects
 
 
@@ -211,3 +211,11 @@ def test_gzipped_tfrecords_are_detected(write_images, tmp_path, out):
     assert cli("index", tmp_path / "theirs").returncode == 0
     assert sorted(contents(tmp_path / "theirs")) == contents(out)
     assert shardkit.open(tmp_path / "theirs").shards.shards[0].origin == "gzip"
+
+
+def test_adopted_classes_are_not_tidied_as_a_lists_are(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "a.tar")) as shard:
+        for key, name in enumerate(["cat", " dog\n", "2.0", "2", "cat\u3000", " ", "-1"]):
+            shard.write({"__key__": str(key), "jpg": A_JPEG, "cls": name.encode()})
+    assert shardkit.index(tmp_path, max_bad=2, quiet=True).rejected == 2
+    assert shardkit.open(tmp_path).classes == ["2", "2.0", "cat", "cat\u3000", "dog"]

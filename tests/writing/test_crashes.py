@@ -244,8 +244,11 @@ def test_what_another_release_left_unfinished_is_made_afresh(corpus, tmp_path, o
     write(corpus.manifest, tmp_path / "expected", shard_size=10)
     assert crashing(40, lambda: write(corpus.manifest, out, shard_size=10))
     assert any(out.glob("*.tfrecord"))
-    state = {"identity": {"fingerprint": "f", "staged": False, "context": ["0.1.0", 0, None]}, "overwrite": False}
-    (out / "__shardkit__/work-train/run.json").write_text(json.dumps(state | {"plan": {}, "white_level": None}))
+    state = out / "__shardkit__/work-train/run.json"
+    identity = {"fingerprint": json.loads(state.read_text())["identity"]["fingerprint"], "context": ["0.1.0", 0, None]}
+    state.write_text(json.dumps({"identity": identity | {"staged": False}, "overwrite": False, "plan": {}}))
+    with pytest.raises(OutputError, match="unfinished run"):
+        write(corpus.manifest, out, shard_size=10, seed=1)
     assert not write(corpus.manifest, out, shard_size=10).resumed
     assert "Starting afresh" in caplog.text
     assert tree(out) == tree(tmp_path / "expected")

@@ -15,7 +15,7 @@ class RowStream(NamedTuple):
     dialect: str
     description: str
     blocks: Iterator[Block]
-    labels: str | None = None  # their kind, where the dialect says it
+    label_kind: str | None = None  # where the dialect says it
     folder: str | None = None  # where the dialect keeps its images, beside the manifest
     remarks: Sequence[str] = ()  # for the user; those that count rows are added when the blocks run out
     unit: str = "line"  # what `Block.lines` counts

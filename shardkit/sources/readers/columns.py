@@ -24,7 +24,7 @@ NOT_CROPS = "shardkit stores one label an image, so cut the crops out first, and
 class ColumnChoice(NamedTuple):
     path: int
     label: int
-    labels: str | None  # their kind, where the heading says it
+    label_kind: str | None  # where the heading says it
     description: str
 
 

@@ -11,7 +11,7 @@ from typing import IO
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, ManifestError
-from shardkit.runtime.arrays import any_has, lengths
+from shardkit.runtime.arrays import any_has, batched, lengths
 from shardkit.runtime.display import counted, excerpt
 from shardkit.runtime.names import IMAGE_EXTENSION, SPLIT_WORD
 from shardkit.schema.block import Block
@@ -28,12 +28,6 @@ _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
 _MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
 _SPLIT = re.compile(rf"(?i)(?:{SPLIT_WORD})/")
 _LIST = re.compile(r"(?i)(?!readme|licen[cs]e|class|source).*\.(?:txt|csv|tsv|jsonl?|lst|odgt|parquet|mdb)(?:\.gz)?")
-
-
-def _batches(names: Iterable[str], size: int = _BLOCK) -> Iterator[list[str]]:
-    rest = iter(names)
-    while batch := list(islice(rest, size)):
-        yield batch
 
 
 def _merged(files: list[IO[bytes]]) -> Iterator[list[str]]:
@@ -53,12 +47,12 @@ def _sorted(names: Iterator[str]) -> Iterator[list[str]]:
     """Sort in bounded memory: one folder may hold millions of files."""
     with ExitStack() as stack:
         files: list[IO[bytes]] = []
-        for run in map(sorted, _batches(names, _SORTED_AT_ONCE)):
+        for run in map(sorted, batched(names, _SORTED_AT_ONCE)):
             if not files and len(run) < _SORTED_AT_ONCE:
                 yield run
                 return
             files.append(stack.enter_context(tempfile.TemporaryFile()))
-            for batch in chain(_batches(run, 2048), [[]]):
+            for batch in chain(batched(run, 2048), [[]]):
                 pickle.dump(batch, files[-1])
             files[-1].seek(0)
             run.clear()
@@ -84,7 +78,7 @@ def walk(store: Store, folder: str = "") -> Iterator[str]:
 
 def _unlabelled(paths: Iterable[str]) -> Iterator[Block]:
     first = 1
-    for batch in _batches(paths):
+    for batch in batched(paths, _BLOCK):
         images = list(filter(_IMAGE.search, batch))
         yield Block.of(images, [""] * len(images), range(first, first + len(images))).storable()
         first += len(images)

@@ -12,7 +12,6 @@ from shardkit.sources.readers import RowStream, tables
 from shardkit.sources.readers.columns import NOT_CROPS, PATH_HEADING
 from shardkit.sources.readers.lines import BLANK, Head, TextFile, most
 from shardkit.sources.readers.patterns import PATTERNS
-from shardkit.sources.readers.tables import TABLE_DIALECTS
 
 _TITLE_LINES = 3
 _SELF_EVIDENT = ("mjsynth", "icdar", "mlt", "iam", "mxnet", "cute80")  # tried in this order, before any table
@@ -68,7 +67,7 @@ def _detect(name: str, stem: str, head: Head, parsing: Parsing) -> str:
     if parsing.dialect in PATTERNS:
         return parsing.dialect
     if parsing.dialect or parsing.path_column is not None or parsing.label_column is not None:
-        among = TABLE_DIALECTS[parsing.dialect].separators if parsing.dialect else "\t,;|"
+        among = {None: "\t,;|", "tab": "\t", "tsv": "\t"}.get(parsing.dialect, ",;|")
         if separator := tables.separator_of(head, among):
             return separator
         raise _unreadable(name, head)
@@ -80,7 +79,7 @@ def _detect(name: str, stem: str, head: Head, parsing: Parsing) -> str:
     # A header, or a kind of label that those dialects do not have, says that this is a table like any other.
     if tables.has_known_header(head):
         special = ["icdar", "iam"]
-    elif parsing.labels in ("class", "class-names", "char-ids"):
+    elif parsing.labels not in (None, "text", "lexicon", "none"):
         special.remove("mjsynth")
     elif parsing.labels == "text":
         special.remove("mxnet")
@@ -105,7 +104,7 @@ def sniff(file: TextFile, parsing: Parsing) -> RowStream:
     if dialect not in PATTERNS:
         return tables.sniff(file, head, dialect, parsing)
     pattern, first_row = PATTERNS[dialect], _first_row(dialect, head)
-    labels = pattern.labels
+    labels = pattern.label_kind
     if dialect == "mxnet" and re.search(r"(?m)^[0-9]+\t[0-9]+\.000000\t[^\t]*$", head.lines.text):
         labels = "class"  # im2rec writes a class id as a float
     folder = stem.removesuffix("_gt") if dialect in ("coco-text", "iam", "iam-ok") else None

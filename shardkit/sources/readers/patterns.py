@@ -32,7 +32,7 @@ _ESCAPE = re.compile(r'\\(["\\])')
 class Pattern:
     description: str
     line: str  # a whole one, with the groups `path` and `label`
-    labels: str | None = None  # their kind, where the dialect says it
+    label_kind: str | None = None  # where the dialect says it
     finish: Callable[[Block], Block] = lambda block: block
     is_plausible: Callable[[Block], bool] = lambda block: True
     comment: str = "\n"  # what a line that is no row starts with

@@ -101,7 +101,7 @@ def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Par
         return _block_of([keys.pair(_parsed(line) or line) for line in filled.values()], list(filled))
 
     description = f"JSON Lines, with {keys.choice.description}"
-    return RowStream("jsonl", description, map(parse, whole_lines(texts, name)), keys.choice.labels)
+    return RowStream("jsonl", description, map(parse, whole_lines(texts, name)), keys.choice.label_kind)
 
 
 def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
@@ -124,7 +124,7 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
             first += len(pairs)
 
     description = f"Parquet, with {keys.choice.description}"
-    return RowStream("parquet", description, blocks(), keys.choice.labels, unit="entry")
+    return RowStream("parquet", description, blocks(), keys.choice.label_kind, unit="entry")
 
 
 class _Instance(msgspec.Struct, gc=False):
@@ -256,7 +256,7 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
         labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else ""
     else:
         keys = RecordKeys(name, list(islice(_first_entries(head, start), HEAD_ROWS)), parsing)
-        parse, labels = _array_parser(keys.kind, keys.columns, keys.pair), keys.choice.labels or ""
+        parse, labels = _array_parser(keys.kind, keys.columns, keys.pair), keys.choice.label_kind or ""
         description = f"a JSON list, with {keys.choice.description}"
     blocks = _entries(name, head, start, texts, parse)
     return RowStream(dialect, description, blocks, labels or None, folder, unit="entry")

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from shardkit.dataset.index import choose_split, load_index
-from shardkit.dataset.paths import Origin, by_origin, canonical
+from shardkit.dataset.paths import RecordedRoot, by_root, canonical
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import ManifestError
 from shardkit.images.checking import CHECK_VERSION
@@ -37,9 +37,9 @@ class Fixes:
                 if label != first_label:
                     raise ManifestError(f"{name}, line {line}: {excerpt(path)} has another label on line {first_line}.")
 
-    def apply(self, block: Block, origins: list[Origin]) -> None:
-        relative = by_origin(Origin.relative, origins, block.lines, block.paths)
-        absolute = by_origin(Origin.absolute, origins, block.lines, block.paths)
+    def apply(self, block: Block, roots: list[RecordedRoot]) -> None:
+        relative = by_root(RecordedRoot.relative, roots, block.lines, block.paths)
+        absolute = by_root(RecordedRoot.absolute, roots, block.lines, block.paths)
         for at, path in chain(enumerate(relative), enumerate(absolute)):
             if path not in self._labels:
                 continue
@@ -49,8 +49,8 @@ class Fixes:
                     f"{self._name}, line {line}: {excerpt(path)} could be {self._images[path]} or {absolute[at]}. "
                     "Give its whole path."
                 )
-            self.changed += block.labels[at] != label
-            block.labels[at] = label
+            if block.labels[at] != label:
+                block.labels[at], self.changed = label, self.changed + 1
 
     def conclude(self) -> None:
         if unused := [path for path in self._labels if path not in self._images]:
@@ -87,7 +87,7 @@ class StoredRows:
             for positions in np.split(np.arange(len(whole)), range(_BLOCK, len(whole), _BLOCK)):
                 block = whole.take(positions)
                 if self.fixes:
-                    self.fixes.apply(block, self.index.origins)
+                    self.fixes.apply(block, self.index.roots)
                 yield block
         if self.fixes:
             self.fixes.conclude()

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice, zip_longest
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,25 +19,12 @@ from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import PATH_HEADING, ColumnChoice, ColumnHead, choose
-from shardkit.sources.readers.lines import Head, Lines, TextFile, occurrences
+from shardkit.sources.readers.lines import Head, Lines, TextFile, most, occurrences
 from shardkit.sources.readers.patterns import Pattern, with_path_lists, with_paths
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 PATH_LIKE = re.compile(r"[/\\]|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
 _MAX_COLUMNS = 1000
-
-
-class TableDialect(NamedTuple):
-    separators: str  # it has one of these
-    is_quoted: bool
-
-
-TABLE_DIALECTS = {
-    "tab": TableDialect("\t", False),
-    "tsv": TableDialect("\t", True),
-    "comma": TableDialect(",;|", False),
-    "csv": TableDialect(",;|", True),
-}
 _INSIDE = r'[^"\n]*+(?:""[^"\n]*+)*+'
 _QUOTED = rf'"{_INSIDE}(?:\n{_INSIDE}){{0,200}}+"'
 
@@ -57,7 +43,7 @@ def _unquoted(cells: list[str]) -> list[str]:
 
 def _unquote(block: Block) -> Block:
     block.cells["label"] = _unquoted(block.labels)
-    return with_paths(block, _unquoted(block.paths))
+    return with_path_lists(with_paths(block, _unquoted(block.paths)))
 
 
 def _whole_cells(pieces: Iterator[Lines]) -> Iterator[Lines]:
@@ -99,8 +85,9 @@ class Table:
         return (self._quoted if is_quoted else self._literal).parse(lines)
 
     def dialect(self, is_quoted: bool) -> str:
-        fitting = (name for name, one in TABLE_DIALECTS.items() if self.separator in one.separators)
-        return next(name for name in fitting if TABLE_DIALECTS[name].is_quoted == is_quoted)
+        if self.separator == "\t":
+            return "tsv" if is_quoted else "tab"
+        return "csv" if is_quoted else "comma"
 
 
 def _cite(lines: Lines, number: int) -> str:
@@ -202,18 +189,15 @@ def _cells(line: str, separator: str) -> list[str]:
     return line.split(separator)
 
 
-def _names_image(cell: str) -> bool:
-    return bool(IMAGE_NAME.search(cell.strip().removesuffix('"]')))
-
-
 def separator_of(head: Head, among: str) -> str | None:
     """Return the separator that sets an image's name apart on most lines that have one."""
     lines = head.with_image or list(head.by_number.values())
-    for separator in among:
-        split = (cells for line in lines if len(cells := _cells(line, separator)) > 1)
-        if 2 * sum(not head.with_image or any(map(_names_image, cells)) for cells in split) > len(lines):
-            return separator
-    return None
+
+    def is_split(line: str, separator: str) -> bool:
+        cells = [cell.strip().removesuffix('"]') for cell in _cells(line, separator)]
+        return len(cells) > 1 and (not head.with_image or any(map(IMAGE_NAME.search, cells)))
+
+    return next((one for one in among if most(lines, partial(is_split, separator=one))), None)
 
 
 def _header(head: Head, separator: str) -> tuple[list[str], int]:
@@ -257,7 +241,7 @@ def _width(rows: list[list[str]], header: list[str], separator: str, is_literal:
 
 def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowStream:
     name = file.name
-    is_quoted = TABLE_DIALECTS[parsing.dialect].is_quoted if parsing.dialect else None
+    is_quoted = parsing.dialect in ("tsv", "csv") if parsing.dialect else None
     header, start = _header(head, separator)
     lines = [line for number, line in head.by_number.items() if number >= start]
     if not lines:
@@ -287,4 +271,4 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         pieces = _whole_cells(file.lines(start)) if is_quoted else file.lines(start)
         blocks = (table.parse(piece, is_quoted) for piece in pieces)
     description = f"{SEPARATORS[separator]}-separated, with {choice.description}"
-    return RowStream(dialect, description, blocks, choice.labels, remarks=remarks)
+    return RowStream(dialect, description, blocks, choice.label_kind, remarks=remarks)

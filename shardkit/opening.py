@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from shardkit.alphabet import Alphabet
 from shardkit.dataset.index import Index, choose_split, load_index
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import UsageError
@@ -15,7 +16,6 @@ from shardkit.images.common import FORMAT_NAMES
 from shardkit.loading.options import LoaderKeywords, LoaderOptions, Mixture, OpenSplit
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.validation import one_of
-from shardkit.schema.alphabet import Alphabet
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import Sidecar
 from shardkit.storage import Location, StorageOptions, Store, connect
@@ -53,7 +53,7 @@ class Loadable:
 
     @property
     def alphabet(self) -> Alphabet | None:
-        """What numbers the characters; None for classes."""
+        """What numbers the characters; None unless the labels are text."""
         return self.mixture.schema.label.alphabet
 
     @property
@@ -96,9 +96,6 @@ class Dataset(Loadable):
     def __repr__(self) -> str:
         return f"<shardkit.Dataset {self.shards.store} '{self.split}': {len(self):,} samples>"
 
-    def __len__(self) -> int:
-        return len(self.shards)
-
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_sidecars": {}}
 
@@ -121,10 +118,10 @@ class Dataset(Loadable):
             yield Sample(images[at], label.value(text), text, path, row, height, width, channels, name, **others)
 
     def __getitem__(self, index: int) -> Sample:
-        position = operator.index(index)
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"index {position} is out of range for {len(self):,} samples")
-        position %= len(self)
+        position, count = operator.index(index), len(self.shards)
+        if not -count <= position < count:
+            raise IndexError(f"index {position} is out of range for {count:,} samples")
+        position %= count
         shard = int(self.shards.starts.searchsorted(position, "right")) - 1
         sidecar, record = self._sidecar(shard), position - int(self.shards.starts[shard])
         entries = self.shards.entries(shard, sidecar, np.array([record]))
@@ -156,7 +153,7 @@ def open(
         raise UsageError(f"alphabet takes the characters themselves; for a saved one, pass Alphabet.load('{alphabet}')")
     store = connect(location, storage_options)
     index = load_index(store)
-    index.schema = Schema.of(index.schema.label.opened(str(store), alphabet, fold_case, unknown))
+    index.schema = Schema([index.schema.label.opened(str(store), alphabet, fold_case, unknown)])
     return Dataset(store, index, choose_split(store, index, split))
 
 
