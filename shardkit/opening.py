@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Unpack
 
-import numpy as np
-
 from shardkit.alphabet import Alphabet
 from shardkit.dataset.index import Index, choose_split, load_index
 from shardkit.dataset.shards import ShardReader
@@ -110,11 +108,10 @@ class Dataset(Loadable):
     def _samples(self, sidecar: Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
         label, files = self.shards.schema.label, self.shards.files(entries, records)
         images, paths, cells = files.pop("image"), sidecar.cells("path"), sidecar.cells(label.name)
-        shapes = entries[["height", "width", "channels"]].tolist()
-        for at, (record, image_format) in enumerate(entries[["record", "format"]].tolist()):
+        facts = entries[["record", "height", "width", "channels", "format"]].tolist()
+        for at, (record, height, width, channels, image_format) in enumerate(facts):
             text, path, row = cells[record], paths[record], int(sidecar["row"][record])
-            (height, width, channels), name = shapes[at], FORMAT_NAMES[image_format]
-            others = {file: own[at] for file, own in files.items()}
+            name, others = FORMAT_NAMES[image_format], {file: own[at] for file, own in files.items()}
             yield Sample(images[at], label.value(text), text, path, row, height, width, channels, name, **others)
 
     def __getitem__(self, index: int) -> Sample:
@@ -124,7 +121,7 @@ class Dataset(Loadable):
         position %= count
         shard = int(self.shards.starts.searchsorted(position, "right")) - 1
         sidecar, record = self._sidecar(shard), position - int(self.shards.starts[shard])
-        entries = self.shards.entries(shard, sidecar, np.array([record]))
+        entries = self.shards.entries(shard, sidecar, slice(record, record + 1))
         return next(self._samples(sidecar, entries, self.shards.read(entries)))
 
     def __iter__(self) -> Iterator[Sample]:

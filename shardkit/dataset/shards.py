@@ -16,6 +16,7 @@ from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import Sidecar, number_columns
 from shardkit.storage import Store
 
+_ALL = slice(None)
 _RANGE_BYTES = 4_000_000
 _SIDECAR_BYTES = 64_000_000  # fetched at a time
 
@@ -117,12 +118,13 @@ class ShardReader(RecordReader):
     def without_sidecars(self) -> RecordReader:
         return RecordReader(self.store, self.names, self.schema)
 
-    def entries(self, shard: int, sidecar: Sidecar, numbers: Array | None = None, out: Array | None = None) -> Array:
-        """Return the entries of a shard's records with some numbers, or of all. They go into `out`, if it is given."""
-        entries = np.empty(len(sidecar if numbers is None else numbers), self.entry_type) if out is None else out
-        entries["shard"], entries["record"] = shard, np.arange(len(entries)) if numbers is None else numbers
+    def entries(self, shard: int, sidecar: Sidecar, wanted: Array | slice = _ALL, out: Array | None = None) -> Array:
+        """Return the entries of some of a shard's records. They go into `out`, if it is given."""
+        numbers = np.arange(*wanted.indices(len(sidecar))) if isinstance(wanted, slice) else wanted
+        entries = np.empty(len(numbers), self.entry_type) if out is None else out
+        entries["shard"], entries["record"] = shard, numbers
         for name in (entries.dtype.names or ())[2:]:
-            entries[name] = sidecar[name] if numbers is None else sidecar[name].take(numbers)
+            entries[name] = sidecar[name][wanted]
         return entries
 
     def sidecars(self, numbers: Iterable[int] | None = None) -> Iterator[Sidecar]:

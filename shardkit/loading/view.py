@@ -68,7 +68,7 @@ class View:
             for shard, sidecar in enumerate(split.shards.sidecars()):
                 usable = split.schema.label.usable(sidecar, self.limits)
                 count = len(sidecar if usable is None else usable)
-                split.shards.entries(shard, sidecar, usable, out=entries[held : held + count])
+                split.shards.entries(shard, sidecar, slice(None) if usable is None else usable, entries[held:][:count])
                 held += count
                 for name, own in pieces.items():
                     cells = sidecar.cells(name) if usable is None else sidecar.cells(name).take(usable)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,13 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Cells pickle three times as fast joined, and the driver's time limits how many workers it keeps busy."""
+        return vars(self) | {"cells": {name: "\0".join([*cells, ""]) for name, cells in self.cells.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, cells={name: text.split("\0")[:-1] for name, text in state["cells"].items()})
 
     @property
     def paths(self) -> list[str]:

@@ -3,6 +3,7 @@
 The rest of shardkit asks a field what to do, and of its type only whether it is a `FileField`.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +17,7 @@ from shardkit.alphabet import Alphabet
 from shardkit.errors import Fault, UsageError
 from shardkit.images.common import Size
 from shardkit.runtime.arrays import Array, lengths
-from shardkit.runtime.display import json_line
+from shardkit.runtime.display import json_string
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import Block
 
@@ -179,7 +180,8 @@ class Field(ABC):
 
     def to_json(self, cell: str) -> str:
         """Return a sample's keys in a line of `shardkit ls`."""
-        return f'"{self.name}": {json_line(self.value(cell))}'
+        value = self.value(cell)
+        return f'"{self.name}": {json_string(value) if isinstance(value, str) else json.dumps(value)}'
 
     @abstractmethod
     def count(self, sidecar: "Sidecar") -> Mapping[str, int]:
@@ -242,28 +244,15 @@ def with_new_ids(known: Iterable[str], values: set[str]) -> list[str]:
     return [*known, *sorted(values.difference(known))]
 
 
-class Schema(NamedTuple):
+class Schema:
     """The fields that a dataset's samples have beside their image. The first is the label."""
 
-    fields: list[Field]
-
-    @property
-    def label(self) -> Field:
-        return self.fields[0]
-
-    @property
-    def file_fields(self) -> list[FileField]:
-        return [field for field in self.fields if isinstance(field, FileField)]
-
-    @property
-    def cells(self) -> list[str]:
-        """The names of a row's cells."""
-        return ["path", *(field.name for field in self.fields)]
-
-    @property
-    def files(self) -> dict[str, str]:
-        """The names of a row's files, each with the cell that holds its path."""
-        return {"image": "path"} | {field.file: field.name for field in self.file_fields}
+    def __init__(self, fields: list[Field]) -> None:
+        self.fields, self.label = fields, fields[0]
+        self.file_fields = [field for field in fields if isinstance(field, FileField)]
+        self.cells = ["path", *(field.name for field in fields)]  # the names of a row's cells
+        # The names of a row's files, each with the cell that holds its path.
+        self.files = {"image": "path"} | {field.file: field.name for field in self.file_fields}
 
     def encode_files(self, block: Block, at: int, recipe: "Recipe", size: Size, stored_size: Size) -> None:
         """Check and encode what a row's fields have in files, or raise `BadImage`."""

@@ -249,7 +249,7 @@ class LocalStore(Store):
 
     def _paths(self, names: Sequence[str]) -> list[str]:
         prefix = self.url + "/"
-        return [name if name[:1] == "/" else prefix + name for name in names]
+        return [name if name and name[0] == "/" else prefix + name for name in names]
 
     def _by_latency(
         self,

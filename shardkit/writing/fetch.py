@@ -9,9 +9,9 @@ from shardkit.dataset.shards import RecordReader
 from shardkit.errors import FATAL, FatalRow, Fault
 from shardkit.images import jpeg
 from shardkit.images.checking import fault_of
-from shardkit.images.common import OTHER, RAW, SHAPE_COLUMNS
+from shardkit.images.common import OTHER, RAW, SHAPE, SHAPE_COLUMNS
 from shardkit.images.recipe import Recipe
-from shardkit.runtime.arrays import Array, interleaved
+from shardkit.runtime.arrays import Array, interleaved, pick
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.sniffing import Description
@@ -29,18 +29,17 @@ def stop_if_fatal(bad: Array) -> None:
 def _one_by_one(block: Block, schema: Schema, recipe: Recipe) -> Iterator[Block]:
     """Check and convert each row. That may make the images far larger, so they come in several blocks."""
     while block:
-        images, shapes, held = block.files["image"], block.shapes, 0
-        for at, known in enumerate(shapes.tolist()):
+        images, shapes, held = block.files["image"], block.shapes.tolist(), 0
+        for at, known in enumerate(shapes):
             try:
-                (images[at], shape), size = recipe.make(images[at], known)
-                schema.encode_files(block, at, recipe, size, shape[1:3])
-                shapes[at] = shape
+                (images[at], shapes[at]), size = recipe.make(images[at], known)
+                schema.encode_files(block, at, recipe, size, shapes[at][1:3])
             except Exception as error:
                 block.reject(at, fault_of(error))
             held += len(images[at])
             if held > _BLOCK_BYTES:
                 break
-        block.set_shapes(shapes)
+        block.set_shapes(np.array(shapes, SHAPE))
         is_done = np.arange(len(block)) <= at
         rest = block.where(~is_done)
         yield block.where(is_done)
@@ -80,32 +79,35 @@ class FileFetcher:
     def _from_root(self, block: Block) -> Iterator[Block]:
         # A row's files are asked for one after the other, so that they arrive at about the same time.
         columns = [file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()]
-        names, shape = interleaved(columns), (len(block), len(columns))
-        tables = np.zeros(shape, object), np.zeros(shape, np.uint8), np.zeros(shape, bool)
-        files, faults, is_here = map(np.ravel, tables)  # flat views, in the order of `names`
-        held = 0
+        names = interleaved(columns)
+        files, faults, is_here, held = [b""] * len(names), bytearray(len(names)), bytearray(len(names)), 0
         for first, outcome in self.root.read_neighbours(names, self.known_good):
             if isinstance(outcome, Fault):
-                faults[first], is_here[first] = outcome, True
-                continue
-            own = slice(first, first + len(outcome))
-            files[own], is_here[own] = outcome, True
+                faults[first], outcome = outcome, [b""]
+            stop = first + len(outcome)
+            files[first:stop], is_here[first:stop] = outcome, b"\1" * len(outcome)
             held += sum(map(len, outcome))
             if held > _BLOCK_BYTES:
-                yield self._take_whole_rows(block, *tables)
+                yield self._take_whole_rows(block, files, faults, is_here)
                 held = 0
-        yield self._take_whole_rows(block, *tables)
+        yield self._take_whole_rows(block, files, faults, is_here)
 
-    def _take_whole_rows(self, block: Block, files: Array, faults: Array, is_here: Array) -> Block:
-        """Return the rows whose files are all here, and clear them from the tables of rows by files."""
-        rows = np.flatnonzero(is_here.all(axis=1))
+    def _take_whole_rows(self, block: Block, files: list[bytes], faults: bytearray, is_here: bytearray) -> Block:
+        """Return the rows whose files are all here, and let go of those files."""
+        width = len(self.schema.files)
+        here_by_row, faults_by_row = (np.frombuffer(flags, np.uint8).reshape(-1, width) for flags in (is_here, faults))
+        rows = np.flatnonzero(here_by_row.all(axis=1))
         whole = block.take(rows)
-        whole.files = dict(zip(self.schema.files, files[rows].T.tolist(), strict=True))
-        whole.numbers["fault"] = faults[rows, 0]
-        for field, own in zip(self.schema.file_fields, faults[rows, 1:].T, strict=True):
+        here_by_row[rows] = 0
+        for column, name in enumerate(self.schema.files):
+            places = (rows * width + column).tolist()
+            whole.files[name] = pick(files, places)
+            for place in places:
+                files[place] = b""
+        whole.numbers["fault"] = faults_by_row[rows, 0]
+        for field, own in zip(self.schema.file_fields, faults_by_row[rows, 1:].T, strict=True):
             whole.reject(own == Fault.OUT_OF_MEMORY, Fault.OUT_OF_MEMORY)
             whole.reject(own > 0, field.missing)
-        files[rows], is_here[rows] = None, False
         return whole
 
     def _from_shards(self, block: Block, shards: RecordReader) -> Iterator[Block]:
