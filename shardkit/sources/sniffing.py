@@ -37,7 +37,7 @@ class LabelOptions(NamedTuple):
     stored: Field | None = None  # whose rules they must keep, such as a closed alphabet
     encoding: str = "utf-8"  # of a lexicon
     first_id: int | None = None
-    refuses_possible_ids: bool = True  # refuses those that could be ids
+    refuses_possible_ids: bool = True
 
 
 class Description(NamedTuple):
