@@ -80,7 +80,8 @@ class SplitProgress:
         self._indexed = set(existing.files(split)) if existing else set()
         self.groups: list[FinishedGroup] = []  # an unbroken series, which grows until it has all of the split's rows
         self.parts: set[str] = set()  # that an earlier attempt made
-        if foreign := self._unindexed(self._out.list()) - self._own_unindexed():
+        unindexed = self._unindexed(self._out.list())
+        if foreign := unindexed - self._own_unindexed():
             raise OutputError(
                 f"{self._out.locate(min(foreign))} was not written by shardkit, which never replaces such a file. "
                 "Move it away, or choose another folder or --split."
@@ -90,13 +91,13 @@ class SplitProgress:
         is_same = state and state.identity == self._identity and (state.overwrite or not self._overwrite)
         self.saved = state if is_same else None
         if not is_same and not self._overwrite:
-            self._before_starting_afresh(state, existing.runs_of(split) if existing else [])
+            self._before_starting_afresh(state, existing.runs_of(split) if existing else [], unindexed)
 
-    def _before_starting_afresh(self, state: SavedState | None, runs: list[Run]) -> None:
+    def _before_starting_afresh(self, state: SavedState | None, runs: list[Run], own_shards: set[str]) -> None:
         if state and state.identity.fingerprint == self._identity.fingerprint:
             if state.identity.next_row not in (run.first_row for run in runs):  # else it was committed
                 logger.warning("Starting afresh: the dataset or shardkit has changed since this run was interrupted")
-        elif self._own_unindexed() & set(self._out.list()):
+        elif own_shards:
             if not self.job.first_shard:
                 raise OutputError(
                     f"{self._out} holds shards of split '{self.job.split}' from an unfinished run with other "
