@@ -12,7 +12,7 @@ from shardkit.sources.rejects import by_reason, listed
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE, Store
 from shardkit.storage.lease import Lease
-from shardkit.writing.plan import Plan, work_folder
+from shardkit.writing.plan import Plan, staged_name
 from shardkit.writing.resume import SavedState, SplitProgress, discard_work
 from shardkit.writing.settings import recorded
 
@@ -80,7 +80,7 @@ class Output:
         if not all(map(own.fullmatch, stale)) or any_has(splits, "/"):
             raise OutputError(f"{self.store.locate(INDEX_FILE)} is damaged: it names files outside the dataset.")
         for split in splits:
-            self.store.move([(f"{work_folder(split)}/{name.rpartition('/')[2]}", name) for name in index.files(split)])
+            self.store.move([(staged_name(split, name), name) for name in index.files(split)])
         self.store.remove(stale)
         discard_work(self.store, splits)
         index.swap = None

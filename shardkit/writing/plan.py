@@ -105,6 +105,10 @@ def work_folder(split: str) -> str:
     return f"{PRIVATE}/work-{split}"
 
 
+def staged_name(split: str, name: str) -> str:
+    return f"{work_folder(split)}/{name.rpartition('/')[2]}"
+
+
 def order_keys(positions: Array, layout: Layout) -> Array:
     """Return the key, below `KEY_END`, of the rows at some positions in the spool. Samples are stored in key order."""
     return scramble(positions, "write", layout.seed) if layout.shuffle else positions.astype(np.uint64)
@@ -130,4 +134,4 @@ class Job:
 
     def place(self, name: str) -> str:
         """Return where a file of the dataset is written."""
-        return self.work(name.rpartition("/")[2]) if self.is_staged else name
+        return staged_name(self.split, name) if self.is_staged else name
