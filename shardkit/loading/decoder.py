@@ -159,10 +159,7 @@ class Decoder:
         stopwatch.enter(DECODE)
         files = self.readers[0].files(entries, records)
         shapes = (entries[name].tolist() for name in ("format", "height", "width"))
-        channels, white_levels = (
-            repeat(self.geometry.channels),
-            map(self.white_levels.__getitem__, request.sources.tolist()),
-        )
+        channels, white_levels = repeat(self.geometry.channels), pick(self.white_levels, request.sources.tolist())
         # Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache.
         decoded = {field.file: _decoded(map(field.decode, files[field.file])) for field in fields}
         decoded["image"] = _decoded(map(pixels.decode, files["image"], *shapes, channels, white_levels))
