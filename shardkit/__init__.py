@@ -11,8 +11,8 @@ from shardkit.errors import ShardkitError as ShardkitError
 if TYPE_CHECKING:
     from shardkit.adapters.keras import KerasCheckpoint as KerasCheckpoint, KerasWatch as KerasWatch
     from shardkit.alphabet import Alphabet as Alphabet
-    from shardkit.loading.geometry import preprocess as preprocess
     from shardkit.loading.loader import Loader as Loader
+    from shardkit.loading.preprocess import preprocess as preprocess
     from shardkit.loading.watch import watch as watch
     from shardkit.opening import Dataset as Dataset, Mix as Mix, Sample as Sample, mix as mix, open as open
     from shardkit.tools.check import CheckReport as CheckReport, check as check, stat as stat
@@ -29,7 +29,7 @@ _HOMES = {
     "adapters.keras": ["KerasCheckpoint", "KerasWatch"],
     "alphabet": ["Alphabet"],
     "errors": ["ShardkitError"],
-    "loading.geometry": ["preprocess"],
+    "loading.preprocess": ["preprocess"],
     "loading.loader": ["Loader"],
     "loading.watch": ["watch"],
     "opening": ["Dataset", "Mix", "Sample", "mix", "open"],

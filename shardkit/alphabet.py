@@ -8,15 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.ctc import collapse, likelihoods
 from shardkit.errors import LabelError, UsageError
+from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt
 from shardkit.runtime.validation import one_of
 from shardkit.storage import Location, connect_parent
 
 
+def _array(values: Any) -> Array:
+    """Take a list, an array or a tensor of any framework, on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values  # NumPy has no bfloat16
+    return np.asarray(values)
+
+
 def _ids(values: Any) -> list[int]:
-    """Take a list, an array or a tensor of any framework."""
-    array = np.asarray(values.tolist() if hasattr(values, "tolist") else values)
+    array = _array(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise UsageError(f"expected one sequence of ids; got {array.dtype} values of shape {array.shape}")
     listed: list[int] = array.tolist()
@@ -79,15 +88,53 @@ class Alphabet:
             raise LabelError(f"the ids run from {min(kept)} to {max(kept)}, but the alphabet has {len(self)}")
         return "".join(self.characters[number - self.first_id] for number in kept)
 
-    def decode_ctc(self, frames: Any) -> str:
-        """Decode one sample greedily, from its best id at each time step or from scores of shape (steps, classes)."""
-        array = np.asarray(frames.tolist() if hasattr(frames, "tolist") else frames)
-        if array.ndim == 2:
-            if array.shape[1] != len(self):
-                raise UsageError(f"expected scores of shape (steps, {len(self)}); got {array.shape}")
-            array = array.argmax(axis=1)
-        best = _ids(array)
-        return self.decode([number for at, number in enumerate(best) if not at or number != best[at - 1]])
+    def _holds_ids(self, frames: Array, has_lengths: bool) -> bool:
+        """Tell ids from scores, which a quantised model gives as whole numbers too."""
+        if frames.ndim != 2:
+            return frames.ndim == 1
+        if frames.dtype.kind not in "iu" or frames.shape[1] != len(self):
+            return frames.dtype.kind in "iu"
+        could_be_ids = frames.itemsize > 1 and frames.min(initial=0) >= -1 and frames.max(initial=0) < len(self)
+        is_one_hot = frames.min(initial=0) == 0 and (frames.sum(axis=1) == 1).all()
+        if could_be_ids and not is_one_hot and not has_lengths:
+            raise UsageError(
+                f"whole numbers of shape {frames.shape} may be a batch's ids or one sample's scores, as the alphabet "
+                f"has {len(self)} classes. Give lengths= with ids, or give scores as floats."
+            )
+        return bool(could_be_ids and has_lengths)
+
+    def decode_ctc(self, frames: Any, lengths: Any = None, *, confidence: bool = False) -> Any:
+        """Decode greedily. One sample gives a text, and a batch a list of them.
+
+        `frames` holds scores of shape (steps, classes) or the best id of each step, with the batch first if there is
+        one. `lengths` are the steps that count for each sample. With `confidence`, the result is a pair: the text, and
+        the probability that the scores give to it. They may be logits, log-probabilities or probabilities.
+        """
+        array = _array(frames)
+        holds_ids = self._holds_ids(array, has_lengths=np.ndim(_array(lengths)) == 1)
+        if holds_ids and array.size and array.dtype.kind not in "iu":
+            raise UsageError(f"expected one sequence of ids; got {array.dtype} values of shape {array.shape}")
+        if not holds_ids and (array.ndim not in (2, 3) or array.shape[-1] != len(self)):
+            raise UsageError(
+                f"expected scores of shape (steps, {len(self)}) or (batch, steps, {len(self)}); got {array.shape}"
+            )
+        if holds_ids and confidence:
+            raise UsageError("a confidence needs the scores, not their best ids")
+        is_batch = array.ndim == (2 if holds_ids else 3)
+        batch = array if is_batch else array[None]
+        count, steps = batch.shape[:2]
+        limits = np.full(count, steps) if lengths is None else _array(lengths).reshape(-1)
+        if len(limits) != count or limits.dtype.kind not in "iu" or ((limits < 0) | (limits > steps)).any():
+            raise UsageError(
+                f"lengths needs a whole number from 0 to {steps} for each of {count} samples. "
+                f"The batch comes first in the frames, which have the shape {array.shape}."
+            )
+        labels = collapse(batch if holds_ids else batch.argmax(axis=2), limits, self.blank_id)
+        texts = list(map(self.decode, labels))
+        if not confidence:
+            return texts if is_batch else texts[0]
+        confidences = likelihoods(batch, limits, labels, self.blank_id)
+        return (texts, confidences) if is_batch else (texts[0], float(confidences[0]))
 
     def save(self, file: Location) -> None:
         folder, name = connect_parent(file)

@@ -3,41 +3,28 @@
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from shardkit.alphabet import Alphabet
 from shardkit.dataset.index import Index, choose_split, load_index
+from shardkit.dataset.sample import Sample as Sample, StoredImage
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import UsageError
-from shardkit.images.common import FORMAT_NAMES
-from shardkit.loading.options import LoaderKeywords, LoaderOptions, Mixture, OpenSplit
+from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
+from shardkit.loading.options import LoaderKeywords, LoaderOptions, Mixture, OpenSplit, SampleKeywords
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.validation import one_of
-from shardkit.schema.field import Schema
+from shardkit.schema.field import Schema, TextOptions
 from shardkit.schema.sidecar import Sidecar
+from shardkit.schema.spelling import FORMS, Form
 from shardkit.storage import Location, StorageOptions, Store, connect
 
 if TYPE_CHECKING:
+    from shardkit.adapters.torch_dataset import TorchDataset
     from shardkit.loading.loader import Loader
 
 _CACHED_BYTES = 1_000_000_000
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """One sample as it is stored."""
-
-    image: bytes = field(repr=False)
-    label: str | int  # the text, the class id, or the mask's path
-    text: str  # the text, or the class as the manifest spells it
-    path: str
-    row: int
-    height: int
-    width: int
-    channels: int
-    format: str
-    mask: bytes | None = field(default=None, repr=False)  # a PNG of class indices
 
 
 class Loadable:
@@ -60,16 +47,22 @@ class Loadable:
         return self.mixture.schema.label.classes
 
     def batches(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> "Loader":
-        """Return an iterable of batches of NumPy arrays, with `len`. Each pass is a new epoch."""
-        from shardkit.loading.loader import Loader  # only the loaders need OpenCV
+        """Return an iterable of batches of NumPy arrays, with `len`. Each pass is a new epoch. Keras takes it."""
+        from shardkit.adapters.numpy import NumpyLoader  # only the loaders need OpenCV
 
-        return Loader(self.mixture, LoaderOptions.parse(batch_size, options))
+        return NumpyLoader(self.mixture, LoaderOptions.parse(batch_size, options))
 
-    def torch_loader(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> "Loader":
+    def torch_loader(self, batch_size: int, *, pin_memory: bool = False, **options: Unpack[LoaderKeywords]) -> "Loader":
         """As `batches`, with torch tensors and NCHW images. `text` is a list."""
-        from shardkit.adapters.torch import torch_loader
+        from shardkit.adapters.torch import TorchLoader
 
-        return torch_loader(self.mixture, LoaderOptions.parse(batch_size, options))
+        return TorchLoader(self.mixture, replace(LoaderOptions.parse(batch_size, options), pin_memory=pin_memory))
+
+    def torch_dataset(self, **options: Unpack[SampleKeywords]) -> "TorchDataset":
+        """Return a map-style dataset with the loaders' pixels, for a trainer or a DataLoader. It has `collate`."""
+        from shardkit.adapters.torch_dataset import TorchDataset
+
+        return TorchDataset(self.mixture, options)
 
     def tf_dataset(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> Any:
         """As `batches`, as a `tf.data.Dataset`. Its `loader` attribute holds the position."""
@@ -89,7 +82,8 @@ class Dataset(Loadable):
         self.split, self.splits = split, list(index.splits)
         self.shards, self.white_level = ShardReader.of(store, index, split), index.white_level
         self._sidecars: dict[int, Sidecar] = {}
-        super().__init__(Mixture([OpenSplit(split, self.shards, index.schema, index.white_level)]))
+        opened = OpenSplit(split, self.shards, index.schema, index.white_level, index.is_for_training(split))
+        super().__init__(Mixture([opened]))
 
     def __repr__(self) -> str:
         return f"<shardkit.Dataset {self.shards.store} '{self.split}': {len(self):,} samples>"
@@ -112,7 +106,10 @@ class Dataset(Loadable):
         for at, (record, height, width, channels, image_format) in enumerate(facts):
             text, path, row = cells[record], paths[record], int(sidecar["row"][record])
             name, others = FORMAT_NAMES[image_format], {file: own[at] for file, own in files.items()}
-            yield Sample(images[at], label.value(text), text, path, row, height, width, channels, name, **others)
+            image = images[at]
+            if image_format not in (JPEG, PNG):
+                image = StoredImage.of(image, (image_format, height, width, channels), self.white_level)
+            yield Sample(image, label.value(text), text, path, row, height, width, channels, name, **others)
 
     def __getitem__(self, index: int) -> Sample:
         position, count = operator.index(index), len(self.shards)
@@ -137,20 +134,26 @@ def open(
     *,
     alphabet: Alphabet | str | None = None,
     fold_case: bool = False,
+    normalize: Form | None = None,
     unknown: str = "error",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Open a split: by default train, else the only one. Only the index is read.
 
-    The loaders number characters by `alphabet`, after folding their case if asked. `unknown` says
-    what they do about characters that it lacks: "error", "strip" them, or "skip" the sample.
+    The loaders number characters by `alphabet`, after bringing them into the Unicode form
+    `normalize` and folding their case if asked. `unknown` says what they do
+    about characters that it lacks: "error", "strip" them, or "skip" the sample.
     """
     one_of("unknown", unknown, ("error", "strip", "skip"))
+    one_of("normalize", normalize, (None, *FORMS))
     if isinstance(alphabet, os.PathLike) or (isinstance(alphabet, str) and alphabet.endswith((".json", ".txt"))):
         raise UsageError(f"alphabet takes the characters themselves; for a saved one, pass Alphabet.load('{alphabet}')")
     store = connect(location, storage_options)
     index = load_index(store)
-    index.schema = Schema([index.schema.label.opened(str(store), alphabet, fold_case, unknown)])
+    if alphabet is not None and not isinstance(alphabet, Alphabet):
+        alphabet = Alphabet(alphabet)
+    options = TextOptions(alphabet, fold_case, normalize, unknown)
+    index.schema = Schema([index.schema.label.opened(str(store), options)])
     return Dataset(store, index, choose_split(store, index, split))
 
 

@@ -83,8 +83,9 @@ def observe(case, folder):
     data, raw = shardkit.open(out), shardkit.open(folder / "raw")
     seen["samples"] = digest([asdict(sample) for sample in data])
     seen["info"] = digest(asdict(shardkit.info(f"{HOME}/{case}")))
+    fill = {"mask_fill": 0} if kind == "mask" else {}
     for name, options in LOADERS.items():
-        seen[name] = epoch_of(data.batches(4, **options))
+        seen[name] = epoch_of(data.batches(4, **options, **fill))
     seen["raw"] = epoch_of(raw.batches(4))
     seen["mix"] = epoch_of(shardkit.mix([data, raw], [1, 2], samples_per_epoch=30).batches(4, size=(12, 24)))
     if kind == "text":

@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from shardkit.adapters.callers import arguments_of_callers
 from shardkit.errors import MissingExtra, UsageError
 from shardkit.loading.loader import Loader
 from shardkit.loading.watch import OnVerdict, Verdict, to_stderr
@@ -23,24 +24,41 @@ _WEIGHTS = re.compile(r"shardkit-[0-9a-f]{32}\.weights\.h5")
 class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,misc]
     """Saves the position, with the weights and optimizer state that belong to it, and restores them when `fit` starts.
 
-    `dataset` is what `tf_dataset` returned. It saves after each epoch, and every `every` steps.
+    `dataset` is what `tf_dataset` or `batches` returned. It saves after each epoch, and every `every` steps.
     """
 
     def __init__(self, dataset: Any, folder: str | os.PathLike[str], every: int | None = 1000) -> None:
         super().__init__()
-        loader = getattr(dataset, "loader", None)
+        loader = getattr(dataset, "loader", dataset)
         if not isinstance(loader, Loader):
-            raise UsageError("KerasCheckpoint takes the dataset that tf_dataset returned, before any map or prefetch")
+            raise UsageError("KerasCheckpoint takes what tf_dataset or batches returned, before any map or prefetch")
         self._loader = loader
         self._store = LocalStore(os.path.expanduser(folder))
         self._every = every if every is None else whole_number("every", every, 1)
-        self._epoch = self._first_step = self._saved_step = self._step = 0
+        self._epoch = self._first_step = self._saved_step = self._step = 0  # steps of the loader, which are batches
+        self._batches_a_step = 1  # of `fit`
+
+    def _replicas_fed_in_turn(self) -> int:
+        """A strategy divides each batch of a dataset, but takes one for each replica from a dataset function.
+
+        Keras tells a callback nothing of its input, so this looks at the call of `fit`.
+        """
+        model = self.model
+        strategy = getattr(model, "distribute_strategy", None)
+        if strategy is None or strategy.num_replicas_in_sync == 1:
+            return 1
+        calls = [call for call in arguments_of_callers() if call.get("self") is model and "x" in call]
+        if not calls:
+            raise UsageError("with several replicas, KerasCheckpoint works in Keras's own fit only")
+        is_function = type(calls[0]["x"]).__name__ == "DistributedDatasetsFromFunction"
+        return len(strategy.extended.worker_devices) if is_function else 1
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.params.get("steps") != len(self._loader):
             raise UsageError(
                 "KerasCheckpoint needs each epoch of fit to be one pass: leave out steps_per_epoch, repeat and filter"
             )
+        self._batches_a_step = self._replicas_fed_in_turn()
         if (data := self._store.get(_POSITION)) is None:
             return
         saved = json.loads(data)
@@ -68,8 +86,8 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Counted here, since a prefetch takes batches from the loader before the model sees them.
-        self._step = min(self._first_step + batch + 1, len(self._loader))
-        if self._every and self._saved_step + self._every <= self._step < len(self._loader):
+        self._step = min(self._first_step + (batch + 1) * self._batches_a_step, len(self._loader))
+        if self._every and self._saved_step + self._every * self._batches_a_step <= self._step < len(self._loader):
             self._save(self._epoch, self._step)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -84,7 +102,7 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         self.model.save_weights(path)
         with path.open("rb") as file:
             os.fsync(file.fileno())
-        state = self._loader.state_dict() | {"epoch": epoch, "step": step}
+        state = self._loader.state_dict(after=[epoch, step])
         with self._store.create_loose(_POSITION) as position:
             position.write(json.dumps({"weights": name, "loader": state}).encode())
         self._store.remove([old for old in self._store.list() if _WEIGHTS.fullmatch(old) and old != name])

@@ -12,6 +12,7 @@ from shardkit.dataset.paths import RecordedRoot
 from shardkit.errors import DatasetError
 from shardkit.formats import FORMATS
 from shardkit.runtime.display import excerpt, json_line
+from shardkit.runtime.names import EVALUATION_NAME, TRAINING_NAME
 from shardkit.schema.field import Schema
 from shardkit.storage import PRIVATE, Store
 
@@ -147,6 +148,15 @@ class Index:
 
     def runs_of(self, split: str) -> list[Run]:
         return [run for run in self.runs if run.split == split]
+
+    def is_for_training(self, split: str) -> bool | None:
+        """Say whether a split is for training or for evaluation, or return None if nothing tells."""
+        holdouts = ",".join(run.settings.get("holdout", "") for run in self.runs)
+        held_out = set(re.findall(r"([^,=]+)=", holdouts))
+        training = {name for name in self.splits if TRAINING_NAME.search(name)} - held_out
+        if split in training:
+            return True
+        return False if training or split in held_out or EVALUATION_NAME.search(split) else None
 
     def rejects_name(self, split: str) -> str:
         """Name the list of rejects of a split's next run."""

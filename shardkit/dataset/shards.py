@@ -11,17 +11,26 @@ from google_crc32c import value as crc32c
 
 from shardkit.dataset.index import Index, Shard
 from shardkit.errors import DatasetError, Fault
-from shardkit.runtime.arrays import Array, bounds, joined_ranges, pick, spans, spans_of, split_by_size
+from shardkit.runtime.arrays import Array, bounds, joined_ranges, pick, slices_by_size, spans, spans_of, split_by_size
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import Sidecar, number_columns
 from shardkit.storage import Store
 
 _ALL = slice(None)
 _RANGE_BYTES = 4_000_000
+_TURN_BYTES = 80_000_000  # of ranges that are read at once
 _SIDECAR_BYTES = 64_000_000  # fetched at a time
 
 ShardRange = tuple[int, int, int]  # shard, start, stop
 ReadRanges = Callable[[Sequence[ShardRange]], list[bytes | Fault]]
+
+
+def _in_turns(ranges: ReadRanges, wanted: list[ShardRange]) -> Iterator[bytes | Fault]:
+    """Yield the bytes of some ranges, holding a bounded amount of them at a time."""
+    for turn in slices_by_size(np.array([stop - start for _, start, stop in wanted]), _TURN_BYTES):
+        pieces = ranges(wanted[turn])[::-1]
+        while pieces:
+            yield pieces.pop()
 
 
 class RecordReader:
@@ -64,11 +73,8 @@ class RecordReader:
         numbers, starts, sizes = (entries[name][order].astype(np.int64) for name in ("shard", "offset", "length"))
         stops = starts + sizes
         wanted, edges = joined_ranges(numbers, starts, stops, gap, _RANGE_BYTES)
-        pieces = (ranges or self.ranges)(wanted)
         found: list[bytes | Fault] = []
-        pieces.reverse()  # each is dropped once its records are cut out
-        for first, stop in pairwise(edges):
-            piece = pieces.pop()
+        for (first, stop), piece in zip(pairwise(edges), _in_turns(ranges or self.ranges, wanted), strict=True):
             if isinstance(piece, Fault):
                 found += [piece] * (stop - first)
             else:

@@ -1,117 +1,129 @@
 """Build batches from a request: read the records, decode, transform and resize the images, and collate the fields."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise, repeat
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import psutil
 
-from shardkit.errors import Fault, ShardkitError, UsageError
+from shardkit.errors import Fault, UsageError
 from shardkit.images import pixels
 from shardkit.images.common import is_out_of_memory
-from shardkit.loading.geometry import Allocate, Canvas, as_image
+from shardkit.loading.failures import DecodeFailure, TransformFailure
+from shardkit.loading.generators import Generators
+from shardkit.loading.geometry import Allocate, Canvas
 from shardkit.loading.options import LoaderOptions, Mixture, names_in
 from shardkit.loading.stopwatch import DECODE, IDLE, READ, TRANSFORM, Stopwatch
+from shardkit.loading.transform import (
+    INPUT_KEYS,
+    TransformInput,
+    added_value,
+    checked_image,
+    sample_generators,
+    stacked,
+)
 from shardkit.loading.view import BatchRequest, View
-from shardkit.runtime.arrays import Array, T, by_group, pick, scramble
+from shardkit.runtime.arrays import Array, T, by_group, pick, scramble, slices_by_size
 from shardkit.schema.field import Batch, FileField, Spec
 
 _MAX_MAPS = 128  # each holds a file descriptor
+_READ_BYTES = 8_000_000  # of records, at a time
+_ON_REQUEST = {"path": Spec(np.object_), "position": Spec(np.int64, (2,))}  # only if `fields` names them
+
+Files = dict[str, list[bytes]]  # for some samples: the images, and any other files
 
 
-class SampleFailure(ShardkitError):
-    """The transform failed on the sample at a position in a request. The loader adds the path."""
-
-    def __init__(self, position: int, trace: str, cause: BaseException | None) -> None:
-        super().__init__(position, trace, cause)
-        self.position, self.trace, self.cause = position, trace, cause
-
-
-class TransformInput(dict[str, Any]):
-    """A sample as a transform sees it: `sample["image"]` or `sample.image`."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
-
-
-def checked_result(result: Any, channels: int, dtype: Any, fields: list[FileField]) -> dict[str, Any]:
-    """`dtype` is that of the batch's earlier images, if it has any."""
-    has_image = isinstance(result, Mapping) and "image" in result
-    if not has_image or (fields and any(field.file not in result for field in fields)):
-        wanted = " and ".join(["image", *(field.file for field in fields)])
-        raise UsageError(f"a transform returns the sample, with its {wanted}; got {type(result).__name__}")
-    image = as_image(np.asarray(result["image"]))
-    dtype = dtype or image.dtype
-    if (image.shape[2], image.dtype) != (channels, dtype):
-        raise UsageError(f"expected {channels} channels of {dtype}; got {image.shape[2]} of {image.dtype}")
-    if "label" in result:
-        raise UsageError("the label is made from the text; change that instead")
-    made = dict(result, image=image)
-    for field in fields:
-        made[field.file] = field.checked(result[field.file], image)
-    return made
-
-
-class DecodeFailure(SampleFailure):
-    """The sample at a position in a request cannot be decoded. Its `trace` is the reason."""
-
-
-def _decoded(decodings: Iterator[Array]) -> Iterator[Array]:
-    """Pass on a request's decoded files, and say which one has failed."""
-    position = 0
+def _naming_failures(decodings: Iterator[Array], position: int) -> Iterator[Array]:
+    """Pass on a request's decoded files from some position on, and say which one has failed."""
     try:
         for array in decodings:
             yield array
             position += 1
     except Exception as error:
         reason = Fault.OUT_OF_MEMORY.detail if is_out_of_memory(error) else str(error).strip()
-        raise DecodeFailure(position, reason, None) from None
+        raise DecodeFailure(position, reason) from None
 
 
-def batch_specs(mixture: Mixture, options: LoaderOptions, image_shape: tuple[int | None, ...] = ()) -> dict[str, Spec]:
-    """Say what a batch holds, or refuse a name in `fields`."""
-    offered = {"image": Spec(np.uint8, image_shape)}
+def offered_specs(mixture: Mixture, options: LoaderOptions, shape: tuple[int | None, ...] = ()) -> dict[str, Spec]:
+    """Say what a batch can hold, beside what a transform adds. `shape` is that of an image."""
+    offered = {"image": Spec(np.uint8, shape)}
     for field in mixture.schema.fields:
         offered |= field.specs(offered["image"], options.max_label_length)
     offered |= {"width": Spec(np.int32), "index": Spec(np.int64)}
     if mixture.is_mix:
         offered["source"] = Spec(np.int32)
-    asked = list(offered if options.fields is None else names_in(options.fields))
+    if options.fields is None:
+        return offered
+    offered |= _ON_REQUEST
+    if not options.transform:
+        _refuse_unknown(names_in(options.fields), offered, "this dataset has")
+    return offered
+
+
+def _refuse_unknown(asked: Iterable[str], offered: Iterable[str], whose: str) -> None:
     if unknown := [name for name in asked if name not in offered]:
-        raise UsageError(f"there is no field {unknown[0]!r}; this dataset has {', '.join(offered)}")
-    return {name: offered[name] for name in asked}
+        raise UsageError(f"there is no field {unknown[0]!r}; {whose} {', '.join(offered)}")
 
 
 class Decoder:
     """Each worker gets a copy, so it keeps nothing of the view's size."""
 
     def __init__(self, view: View, options: LoaderOptions, channels_first: bool) -> None:
-        sides: Iterable[int | None] = options.size or (None, None)
-        if not options.size and not options.transform:
-            sides = [least if least == most else None for least, most in map(view.extent, ("height", "width"))]
-        self.specs = batch_specs(view.mixture, options, (*sides, view.geometry.channels))
-        self.geometry, self.channels_first = view.geometry, channels_first
+        self.geometry, self.channels_first, self.schema = view.geometry, channels_first, view.mixture.schema
         self.transform, self.seed, self.max_label_length = options.transform, options.seed, options.max_label_length
-        self.schema = view.mixture.schema
+        self.generators = Generators()
+        self.offered = offered_specs(view.mixture, options, (*view.shape, view.geometry.channels))
+        self.asked = None if options.fields is None else list(names_in(options.fields))
+        self.specs = {name: self.offered[name] for name in self.asked or self.offered if name in self.offered}
         self.readers = [split.shards.without_sidecars() for split in view.splits]
         self.schemas = [split.schema for split in view.splits]
         self.white_levels = [split.white_level for split in view.splits]
         self.reads_records = bool(self.transform or self.specs.keys() & self.schema.files)
-        if self.reads_records and not options.transform and not options.size:
-            view.geometry.height(np.array(view.extent("height")))  # which refuses unequal ones now, not in a worker
+        self._file_fields = [field for field in self.schema.file_fields if field.file in self.specs]
+        if options.mask_fill is not None and not self.schema.file_fields:
+            raise UsageError("mask_fill is for masks, and this dataset has none. The image's padding is pad_value.")
+        self._fill_values = {field.file: options.mask_fill for field in self._file_fields}
+        if options.mask_fill is None and (view.shape[1] is None or options.padded_width):
+            self._fill_values = {field.file: field.default_fill(view.sidecars()) for field in self._file_fields}
         # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
         is_small = sum(shard.size for shard in view.shards) < psutil.virtual_memory().total / 8
-        self.worth_mapping = self.readers if is_small and len(view.shards) <= _MAX_MAPS else []
+        self._worth_mapping = self.readers if is_small and len(view.shards) <= _MAX_MAPS else []
+
+    def prepare_in_worker(self) -> None:
+        for reader in self._worth_mapping:
+            reader.map_into_memory()
+        self.generators = Generators.of_worker(self.transform)
+
+    @property
+    def refuses_padding(self) -> bool:
+        return None in self._fill_values.values()
+
+    def fill_value(self, field: FileField) -> int:
+        """Return what a field's arrays are padded with, or refuse to pad them."""
+        if (value := self._fill_values[field.file]) is None:
+            raise UsageError(field.needs_fill)
+        return value
+
+    def check(self, view: View, batch_size: int) -> None:
+        """Refuse now what would fail in some batch, as far as the stored sizes tell."""
+        if not self.reads_records or self.transform:
+            return
+        geometry, (height, width) = self.geometry, view.shape
+        geometry.check_pad_value(np.uint8)
+        if batch_size > 1 and height is None:
+            geometry.height(np.array(view.extent("height")))
+        if geometry.padded_width or (batch_size > 1 and width is None):
+            widths = view.widths(slice(None))
+            widest = int(widths.argmax())
+            if widths.min() < (width or widths[widest]):
+                for field in self._file_fields:
+                    self.fill_value(field)
+            with view.naming(view.request(0, np.array([widest]))):
+                geometry.check_padding(min(batch_size, len(widths)), height or 1, widths, np.uint8, position=0)
 
     def __call__(
         self, request: BatchRequest, allocate: Allocate = np.empty, stopwatch: Stopwatch | None = None
@@ -119,17 +131,27 @@ class Decoder:
         """Return all of a request's samples as one batch. The image is the only array that comes from `allocate`."""
         stopwatch = stopwatch or Stopwatch()
         cells = {name: texts.tolist() for name, texts in request.cells.items()}
-        batch: Batch = {"index": request.indices, "source": request.sources}
-        if self.reads_records:
-            batch |= self._pixels(request, cells["label"], allocate, stopwatch)  # a transform may change the cells
+        batch: Batch = {"index": request.indices, "source": request.sources, "path": cells.get("path")}
+        added: Batch = {}
+        if self.transform:
+            made, added = self._transformed(request, cells, stopwatch)  # which may change the cells
+            batch |= self._draw_transformed(made, allocate)
+        elif self.reads_records:
+            batch |= self._draw_stored(request, allocate, stopwatch)
         else:
             batch["width"] = self.geometry.widths(request.entries["height"], request.entries["width"])
         batch["width"] = batch["width"].astype(np.int32)
         for number, field in enumerate(self.schema.fields):
-            normalised = self._by_split(request, partial(self._normalise, number, cells[field.name]))
+            normalised = self._by_split(request.sources, partial(self._normalise, number, cells[field.name]))
             batch |= field.collate(normalised, self.max_label_length)
+        if "position" in self.specs:
+            after = [(request.epoch, request.step + done) for done in range(1, len(request.sizes) + 1)]
+            batch["position"] = np.repeat(after, request.sizes, axis=0)
         stopwatch.enter(IDLE)
-        return {name: batch[name] for name in self.specs}
+        if self.asked and self.transform:
+            _refuse_unknown(self.asked, self.offered | added, "this dataset and the transform give")
+            added = {name: values for name, values in added.items() if name in self.asked}
+        return {name: batch[name] for name in self.specs} | {name: stacked(values) for name, values in added.items()}
 
     def split(self, whole: Batch, sizes: list[int]) -> Iterator[Batch]:
         """Cut what was built as one into batches of some sizes."""
@@ -140,70 +162,126 @@ class Decoder:
                     field.trim(batch)
             yield batch
 
-    def _by_split(self, request: BatchRequest, function: Callable[[int, Array], list[T]]) -> list[T]:
+    def _by_split(self, sources: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
         """Call a function with each split and the positions of its samples, and put the results back in order."""
         if len(self.readers) == 1:
-            return function(0, np.arange(len(request.entries)))
-        return by_group(request.sources, function)
+            return function(0, np.arange(len(sources)))
+        return by_group(sources, function)
 
     def _normalise(self, field: int, cells: list[str], split: int, positions: Array) -> list[str]:
         return self.schemas[split].fields[field].normalise(pick(cells, positions.tolist()))
 
-    def _pixels(self, request: BatchRequest, labels: list[str], allocate: Allocate, stopwatch: Stopwatch) -> Batch:
-        """Return the images, the fields that follow their geometry, and their widths before padding."""
+    def _read(self, request: BatchRequest, piece: slice, stopwatch: Stopwatch) -> Files:
         stopwatch.enter(READ)
-        entries, fields = request.entries, self.schema.file_fields
-        records = request.records or self._by_split(
-            request, lambda split, at: self.readers[split].read(entries.take(at))
-        )
-        stopwatch.enter(DECODE)
-        files = self.readers[0].files(entries, records)
-        shapes = (entries[name].tolist() for name in ("format", "height", "width"))
-        channels, white_levels = repeat(self.geometry.channels), pick(self.white_levels, request.sources.tolist())
-        # Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache.
-        decoded = {field.file: _decoded(map(field.decode, files[field.file])) for field in fields}
-        decoded["image"] = _decoded(map(pixels.decode, files["image"], *shapes, channels, white_levels))
-        if self.transform:
-            made = list(self._transformed(request, decoded, labels, stopwatch))
-            decoded = {name: map(itemgetter(name), made) for name in decoded}
-            heights, widths = np.array([sample["image"].shape[:2] for sample in made]).T
-            canvas = Canvas(self.geometry, heights, widths, made[0]["image"].dtype, self.channels_first, allocate)
+        entries = request.entries[piece]
+        if request.records:
+            records = request.records[piece]
         else:
-            canvas = Canvas(self.geometry, entries["height"], entries["width"], np.uint8, self.channels_first, allocate)
-        if self.transform or not canvas.copy_raw(files["image"], entries):
-            canvas.draw(decoded["image"])
+            sources = request.sources[piece]
+            records = self._by_split(sources, lambda split, at: self.readers[split].read(entries.take(at)))
+        stopwatch.enter(DECODE)
+        return self.readers[0].files(entries, records)
+
+    def _decode(self, request: BatchRequest, piece: slice, files: Files) -> dict[str, Iterator[Array]]:
+        """Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache."""
+        shapes = (request.entries[name][piece].tolist() for name in ("format", "height", "width"))
+        white_levels = pick(self.white_levels, request.sources[piece].tolist())
+        decoded = {field.file: map(field.decode, files[field.file]) for field in self.schema.file_fields}
+        decoded["image"] = map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels)
+        return {name: _naming_failures(arrays, piece.start) for name, arrays in decoded.items()}
+
+    def _blank(self, heights: Array, widths: Array, dtype: Any, allocate: Allocate) -> tuple[Canvas, Batch]:
+        """Return the arrays that are drawn into: the images, and the fields that follow their geometry."""
+        canvas = Canvas(self.geometry, heights, widths, dtype, self.channels_first, allocate)
         batch = {"image": canvas.batch, "width": canvas.widths}
-        for field in fields:
-            if field.file in self.specs:
-                batch[field.file] = field.stack(decoded[field.file], canvas.height, canvas.widths)
+        for field in self._file_fields:
+            batch[field.file] = np.empty((len(widths), canvas.height, canvas.width), self.specs[field.file].dtype)
+            if canvas.is_padded:
+                batch[field.file].fill(self.fill_value(field))
+        return canvas, batch
+
+    def _draw_fields(self, batch: Batch, piece: slice, arrays: dict[str, Any]) -> None:
+        for field in self._file_fields:
+            places, widths = batch[field.file][piece], batch["width"][piece].tolist()
+            for place, width, array in zip(places, widths, arrays[field.file], strict=True):
+                place[:, :width] = field.resized(array, len(place), width)
+
+    def _draw_stored(self, request: BatchRequest, allocate: Allocate, stopwatch: Stopwatch) -> Batch:
+        entries = request.entries
+        canvas, batch = self._blank(entries["height"], entries["width"], np.uint8, allocate)
+        for piece in slices_by_size(entries["length"], _READ_BYTES):
+            files = self._read(request, piece, stopwatch)
+            decoded = self._decode(request, piece, files)
+            if not canvas.copy_raw(files["image"], entries[piece], piece.start):
+                canvas.draw(decoded["image"], piece.start)
+            self._draw_fields(batch, piece, decoded)
         return batch
 
+    def _draw_transformed(self, made: dict[str, list[Array]], allocate: Allocate) -> Batch:
+        images = made["image"]
+        heights, widths = np.array([image.shape[:2] for image in images]).T
+        canvas, batch = self._blank(heights, widths, images[0].dtype, allocate)
+        canvas.draw(images)
+        self._draw_fields(batch, slice(None), made)
+        return batch
+
+    def _inputs(
+        self, request: BatchRequest, cells: dict[str, list[str]], stopwatch: Stopwatch
+    ) -> Iterator[TransformInput]:
+        indices, sources, epoch = request.indices.tolist(), request.sources.tolist(), request.epoch
+        texts, paths = cells["label"], cells.get("path")
+        for piece in slices_by_size(request.entries["length"], _READ_BYTES):
+            decoded = self._decode(request, piece, self._read(request, piece, stopwatch))
+            for at, image in enumerate(decoded.pop("image"), piece.start):
+                image = image if image.flags.writeable else image.copy()
+                sample = TransformInput(image=image, text=texts[at], index=indices[at], source=sources[at], epoch=epoch)
+                for name, arrays in decoded.items():
+                    sample[name] = next(arrays)
+                if paths:
+                    sample["path"] = paths[at]
+                yield sample
+
     def _transformed(
-        self, request: BatchRequest, decoded: dict[str, Iterator[Array]], labels: list[str], stopwatch: Stopwatch
-    ) -> Iterator[dict[str, Any]]:
-        """Yield what the transform makes of each sample, and put its texts in `labels`."""
+        self, request: BatchRequest, cells: dict[str, list[str]], stopwatch: Stopwatch
+    ) -> tuple[dict[str, list[Array]], dict[str, list[Any]]]:
+        """Return the arrays that the transform makes, and the values that it adds. Its texts go into `cells`.
+
+        Each array is resized at once, so that only one sample at a time is held at full size.
+        """
         assert self.transform
-        bits, fields = np.random.Philox(key=0), self.schema.file_fields
-        rng, dtype = np.random.Generator(bits), None
-        # Setting a key costs a twentieth of making a generator, if the state is held in lists.
-        state: Any = bits.state | {"state": {"counter": [0] * 4, "key": [0, 0]}, "buffer": [0] * 4}
+        fields, texts, dtype = self.schema.file_fields, cells["label"], None
+        made: dict[str, list[Array]] = {name: [] for name in self.schema.files}
+        added: dict[str, list[Any]] = defaultdict(lambda: [None] * len(texts))
+        given = INPUT_KEYS.union(made, cells.keys() & {"path"})
         keys = scramble(request.draws, "transform", self.seed, request.epoch).tolist()
-        for at, image in enumerate(decoded["image"]):
-            state["state"]["key"][0] = keys[at]
-            bits.state = state
-            index, source = int(request.indices[at]), int(request.sources[at])
-            image = image if image.flags.writeable else image.copy()
-            sample = TransformInput(image=image, text=labels[at], index=index, source=source, epoch=request.epoch)
-            for field in fields:
-                sample[field.file] = next(decoded[field.file])
+        self.generators.seed(keys[0])
+        samples = zip(self._inputs(request, cells, stopwatch), sample_generators(keys), strict=True)
+        for at, (sample, rng) in enumerate(samples):
             stopwatch.enter(TRANSFORM)
             try:
-                made = checked_result(self.transform(sample, rng), self.geometry.channels, dtype, fields)
-                if (text := str(made.get("text", labels[at]))) != labels[at]:
-                    labels[at], label = text, self.schemas[source].label
+                result = self.transform(sample, rng)
+                stopwatch.enter(DECODE)
+                image = checked_image(result, self.geometry.channels, dtype, fields)
+                made["image"].append(resized := self.geometry.resized(image))
+                for field in fields:
+                    array = field.checked(result[field.file], image)
+                    made[field.file].append(field.resized(array, *resized.shape[:2]).copy())
+                if (text := str(result.get("text", texts[at]))) != texts[at]:
+                    texts[at], label = text, self.schemas[request.sources[at]].label
                     label.collate(label.normalise([text]), self.max_label_length)  # to fail with this sample
+                if not given.issuperset(result):
+                    for name in result:
+                        if name not in given:
+                            added[self._free_name(name)][at] = added_value(result[name])
             except Exception as error:
-                raise SampleFailure(at, traceback.format_exc(), error) from None
-            stopwatch.enter(DECODE)
-            dtype = made["image"].dtype
-            yield made
+                raise TransformFailure(at, traceback.format_exc(), error) from None
+            dtype = image.dtype
+        return made, added
+
+    def _free_name(self, name: str) -> str:
+        if name in self.specs:
+            raise UsageError(
+                f"{name!r} is made from the text and the image that the transform returns. "
+                "Change those, or add the value under another name."
+            )
+        return name

@@ -1,146 +1,40 @@
-"""Turn a sampler's steps into requests. Records that a decoder could not read fast itself are fetched ahead here."""
+"""Turn an order's steps into requests. Records that a decoder could not read fast itself are fetched ahead here."""
 
-import fcntl
-import math
-import os
-import shutil
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from google_crc32c import value as crc32c
 
-from shardkit.dataset.shards import ShardRange, ShardReader
-from shardkit.errors import DatasetError, Fault
+from shardkit.dataset.shards import ShardReader
+from shardkit.errors import DatasetError
+from shardkit.loading.cache import DiskCache
 from shardkit.loading.options import LoaderOptions
-from shardkit.loading.sampler import Sampler, Step
+from shardkit.loading.order import Pool, RankOrder
 from shardkit.loading.view import BatchRequest, View
-from shardkit.runtime.arrays import Array, joined_ranges, pick
-from shardkit.runtime.display import logger
+from shardkit.runtime.arrays import Array, pick, slices_by_size
 from shardkit.runtime.workers import in_background
 
-CHUNK = 1 << 18
-_IDLE_SECONDS = 3600
-
-Chunk = tuple[int, int]  # shard, number in it
 _REQUEST_SAMPLES, _REQUEST_BYTES = 1024, 4_000_000
+_AHEAD_BYTES = 80_000_000  # of records; a pool of typical samples has less
 _GAP = 8  # records' worth of unwanted bytes that a range runs over
-
-
-class DiskCache:
-    """A size-bounded disk cache of shards' chunks, which several processes may share.
-
-    Training reads in cycles, where evicting the oldest chunk would evict each just before its next
-    use. So a full cache keeps what it has, and makes room only by dropping shards that no loader has
-    touched for an hour.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str], limit: int) -> None:
-        self._folder, self._limit = Path(folder).expanduser().absolute() / "shardkit-chunks", limit
-        self._next_sweep = 0.0
-        self._has_failed = False
-
-    def _path(self, shards: ShardReader, chunk: Chunk) -> Path:
-        shard = shards.shards[chunk[0]]
-        return self._folder / f"{shard.crc32c:08x}{shard.sidecar_crc32c:08x}-{shard.size}" / str(chunk[1])
-
-    def _load(self, path: Path) -> bytes | None:
-        with suppress(OSError):
-            data = path.read_bytes()
-            if len(data) > 4 and crc32c(data[:-4]).to_bytes(4, "little") == data[-4:]:
-                return data[:-4]
-        return None
-
-    def _sweep(self, needed: int) -> int:
-        """Count what is stored, and drop idle shards until `needed` more bytes fit. Return the count."""
-        folders = sorted((path.stat().st_mtime, path) for path in self._folder.iterdir() if path.is_dir())
-        sizes = {path: sum(chunk.stat().st_size for chunk in path.iterdir()) for _, path in folders}
-        used = sum(sizes.values())
-        for touched, path in folders:
-            if used > self._limit or (used + needed > self._limit and time.time() - touched > _IDLE_SECONDS):
-                shutil.rmtree(path)
-                used -= sizes[path]
-        return used
-
-    def _keep(self, chunks: dict[Path, bytes]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._folder / "used", "a+") as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
-            ledger.seek(0)
-            text, needed = ledger.read(), sum(map(len, chunks.values()))
-            used = int(text) if text.isdigit() else None
-            if used is None or (used + needed > self._limit and time.monotonic() >= self._next_sweep):
-                used, self._next_sweep = self._sweep(needed), time.monotonic() + 60
-            ledger.truncate(0)  # if this process dies now, the next one counts afresh
-            for path, data in chunks.items():
-                if used + len(data) + 4 <= self._limit:
-                    path.parent.mkdir(exist_ok=True)
-                    used += path.write_bytes(data + crc32c(data).to_bytes(4, "little"))
-            ledger.write(str(used))
-
-    def _download(self, shards: ShardReader, missing: list[Chunk]) -> dict[Chunk, bytes | Fault]:
-        numbers, firsts = np.array(missing).T
-        series, _ = joined_ranges(numbers, firsts, firsts + 1, window=16)
-        ranges = [(shard, first * CHUNK, min(end * CHUNK, shards.shards[shard].size)) for shard, first, end in series]
-        return {
-            (shard, first + at): data if isinstance(data, Fault) else data[at * CHUNK : (at + 1) * CHUNK]
-            for (shard, first, end), data in zip(series, shards.ranges(ranges), strict=True)
-            for at in range(end - first)
-        }
-
-    def ranges(self, shards: ShardReader, wanted: Sequence[ShardRange]) -> list[bytes | Fault]:
-        """As `Store.ranges`, with shards by number."""
-        needs = [[(shard, n) for n in range(start // CHUNK, math.ceil(stop / CHUNK))] for shard, start, stop in wanted]
-        paths = {chunk: self._path(shards, chunk) for need in needs for chunk in need}
-        held: dict[Chunk, bytes | Fault] = {chunk: data for chunk, path in paths.items() if (data := self._load(path))}
-        fresh = self._download(shards, sorted(paths.keys() - held.keys())) if len(held) < len(paths) else {}
-        try:
-            for folder in {paths[chunk].parent for chunk in held}:
-                os.utime(folder)
-            if fresh:
-                self._keep({paths[chunk]: data for chunk, data in fresh.items() if isinstance(data, bytes) and data})
-        except OSError as error:
-            if not self._has_failed:
-                cause = error.strerror
-                logger.warning("Cannot write to the cache %s (%s); reading goes on without it", self._folder, cause)
-            self._has_failed = True
-        held |= fresh
-        pieces: list[bytes | Fault] = []
-        for (_, start, stop), need in zip(wanted, needs, strict=True):
-            whole = b"".join(part for part in map(held.get, need) if isinstance(part, bytes))
-            first = held[need[0]]
-            pieces.append(first if isinstance(first, Fault) else whole[start % CHUNK :][: stop - start])
-        return pieces
-
-    def forget(self, shards: ShardReader) -> None:
-        """Drop a dataset's chunks, one of which came damaged from the store."""
-        for number in range(len(shards.shards)):
-            shutil.rmtree(self._path(shards, (number, 0)).parent, ignore_errors=True)
-        with suppress(OSError):
-            os.truncate(self._folder / "used", 0)
 
 
 class Fetcher:
     """Groups steps into requests and, from a bucket or by blocks, fetches a pool's records while the last is used."""
 
-    def __init__(self, view: View, sampler: Sampler, options: LoaderOptions, reads_records: bool) -> None:
-        self._view, self._sampler = view, sampler
+    def __init__(self, view: View, options: LoaderOptions, reads_records: bool) -> None:
+        self._view, self._options, self._reads_records = view, options, reads_records
         self._cache = DiskCache(options.cache, options.cache_size) if options.cache else None
-        self._fetches_ahead = reads_records and (sampler.order.shuffle == "blocks" or not view.is_local or self._cache)
         self.last_asked: tuple[ShardReader, list[int]] = view.splits[0].shards, []  # by shard number
-        if options.size:
-            height, width = options.size
-        else:
-            narrowest, widest = view.extent("width")
-            height, width = view.extent("height")[1], widest if widest == narrowest else None
-        batch_bytes = options.batch_size * height * (width or 8 * height) * view.geometry.channels
-        # Small batches of one shape are built several at a time, so that there are fewer hand-overs.
-        together = min(_REQUEST_SAMPLES // options.batch_size, _REQUEST_BYTES // batch_bytes, len(sampler.order) // 16)
-        self._request_steps = max(1, together) if width and not options.transform else 1
-        self.request_bytes = batch_bytes * self._request_steps
+
+    def _steps_together(self, order: RankOrder, has_records: bool) -> int:
+        """Small batches of one shape are built several at a time, so that there are fewer hand-overs."""
+        (height, width), batch_size = self._view.shape, self._options.batch_size
+        if not height or not width or self._options.transform:
+            return 1
+        sample_bytes = max(height * width * self._view.geometry.channels, self._view.sample_bytes if has_records else 0)
+        samples = min(_REQUEST_SAMPLES, _REQUEST_BYTES // sample_bytes)
+        return max(1, min(samples // batch_size, len(order) // 16))
 
     def _fetch(self, shards: ShardReader, entries: Array) -> list[bytes]:
         self.last_asked = shards, np.unique(entries["shard"]).tolist()
@@ -152,35 +46,50 @@ class Fetcher:
                 self._cache.forget(shards)
             raise
 
-    def _next_with_records(self, pools: Iterator[tuple[int, list[Step]]]) -> tuple[int, list[Step], list[bytes]]:
+    def _in_pieces(self, pools: Iterator[Pool]) -> Iterator[Pool]:
+        """Divide the pools whose records would take too much memory."""
+        lengths = self._view.entries["length"]
+        for epoch, first_step, steps in pools:
+            sizes = np.array([lengths[step.samples].sum() for step in steps])
+            for piece in slices_by_size(sizes, _AHEAD_BYTES):
+                yield Pool(epoch, first_step + piece.start, steps[piece])
+
+    def _next_with_records(self, pools: Iterator[Pool]) -> tuple[Pool, list[bytes]]:
         """Take a pool, and fetch the checked records of its steps, end to end."""
-        epoch, pool = next(pools)
+        pool = next(pools)
         view, records = self._view, list[bytes]()
-        samples, places = np.unique(np.concatenate([step.samples for step in pool]), return_inverse=True)
+        samples, places = np.unique(np.concatenate([step.samples for step in pool.steps]), return_inverse=True)
         by_split = np.split(samples, samples.searchsorted(view.first_samples[1:-1]))
         for split, own in zip(view.splits, by_split, strict=True):
             if len(own):
                 records += self._fetch(split.shards, view.entries.take(own))
-        return epoch, pool, pick(records, places.tolist())
+        return pool, pick(records, places.tolist())
 
-    def _requests_of(self, epoch: int, pool: list[Step], records: list[bytes] | None = None) -> Iterator[BatchRequest]:
-        for first in range(0, len(pool), self._request_steps):
-            steps = pool[first : first + self._request_steps]
+    def requests_of(self, pool: Pool, together: int = 1, records: list[bytes] | None = None) -> Iterator[BatchRequest]:
+        first = 0
+        while first < len(pool.steps):
+            steps = pool.steps[first : first + together]
+            if records and sum(map(len, records[: together * len(steps[0].samples)])) > 2 * _REQUEST_BYTES:
+                steps = steps[:1]  # these are far larger than the typical ones
             samples, draws = map(np.concatenate, zip(*steps, strict=True))
-            request = self._view.request(epoch, samples, records and records[: len(samples)])
+            request = self._view.request(pool.epoch, samples, records and records[: len(samples)])
             if self._view.mixture.is_mix:  # which may repeat a sample, and then transforms it afresh
                 request = request._replace(draws=draws)
-            yield request._replace(sizes=[len(step.samples) for step in steps])
+            yield request._replace(sizes=[len(step.samples) for step in steps], step=pool.first_step + first)
+            first += len(steps)
             if records:
                 del records[: len(samples)]
 
-    def requests(self, epoch: int, step: int) -> Iterator[BatchRequest]:
+    def requests(self, order: RankOrder, epoch: int, step: int) -> Iterator[BatchRequest]:
         """Yield requests from a position on, epoch after epoch."""
-        pools = self._sampler.pools(epoch, step)
-        while not self._fetches_ahead:
-            yield from self._requests_of(*next(pools))
-        ahead = in_background(partial(self._next_with_records, pools))
+        is_far = order.order.is_by_blocks or not self._view.is_local or self._cache is not None
+        fetches_ahead = self._reads_records and is_far
+        pools, together = order.pools(epoch, step), self._steps_together(order, fetches_ahead)
+        while not fetches_ahead:
+            yield from self.requests_of(next(pools), together)
+        fetch = partial(self._next_with_records, self._in_pieces(pools))
+        ahead = in_background(fetch)
         while True:
-            fetched = ahead.result()
-            ahead = in_background(partial(self._next_with_records, pools))
-            yield from self._requests_of(*fetched)
+            pool, records = ahead.result()
+            ahead = in_background(fetch)
+            yield from self.requests_of(pool, together, records)

@@ -3,22 +3,20 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import UsageError
-from shardkit.runtime.display import logger
 from shardkit.runtime.validation import one_of, parse_bytes, parse_size, whole_number
 from shardkit.schema.field import Schema
 
 Transform = Callable[[Any, np.random.Generator], Any]
-FieldNames = str | Sequence["FieldNames"]
-_LEAST = dict.fromkeys(["seed", "epoch", "start_step", "workers"], 0)
-_LEAST |= dict.fromkeys(["batch_size", "max_width", "max_label_length", "cache_size"], 1)
+FieldNames = str | Sequence["FieldNames"] | dict[str, "FieldNames"]
+_LEAST = dict.fromkeys(["seed", "epoch", "start_step", "workers", "rank", "mask_fill"], 0)
+_LEAST |= dict.fromkeys(["batch_size", "max_width", "padded_width", "max_label_length", "cache_size", "world_size"], 1)
 
 
 class OpenSplit(NamedTuple):
@@ -26,16 +24,14 @@ class OpenSplit(NamedTuple):
     shards: ShardReader
     schema: Schema  # with the options of `shardkit.open`, and in a mix with the ids that all splits share
     white_level: float | None  # of its deep images, which only adopted shards hold
+    is_for_training: bool | None  # None if nothing tells
 
 
 class Mixture(NamedTuple):
     splits: list[OpenSplit]
-    weights: list[float] | None = None  # None for a plain dataset
+    is_mix: bool = False
+    weights: list[float] | None = None  # None to weigh each split by the samples that a loader uses
     samples_per_epoch: int | None = None
-
-    @property
-    def is_mix(self) -> bool:
-        return self.weights is not None
 
     @property
     def schema(self) -> Schema:
@@ -54,67 +50,56 @@ class Mixture(NamedTuple):
         if len({label.description for label in labels}) > 1:
             raise UsageError("datasets in a mix need one kind of label: text, class names, class ids or masks")
         unified = zip(splits, labels[0].unified(labels), strict=True)
-        return cls([split._replace(schema=Schema([label])) for split, label in unified], weights, samples)
+        splits = [split._replace(schema=Schema([label])) for split, label in unified]
+        return cls(splits, True, None if given is None else weights, samples)
 
 
-class LoaderKeywords(TypedDict, total=False):
+class SampleKeywords(TypedDict, total=False):
+    """The options that say what a sample is like."""
+
     size: int | tuple[int, int | None] | None
     channels: int | None
     max_width: int | None
+    padded_width: int | None
+    pad_value: float | Sequence[float]
+    mask_fill: int | None
     fields: FieldNames | None
-    shuffle: bool | str | None
+    time_steps: int | Callable[[int], int] | None
+    max_label_length: int | None
+    transform: Transform | None
     seed: int
+
+
+class LoaderKeywords(SampleKeywords, total=False):
+    """These add which samples come when, and how they are fetched."""
+
+    shuffle: bool | str | None
     rank: int | None
     world_size: int | None
     epoch: int
     start_step: int
     drop_remainder: bool
-    time_steps: int | Callable[[int], int] | None
-    max_label_length: int | None
-    transform: Transform | None
     workers: int | None
     cache: str | os.PathLike[str] | None
     cache_size: int | str
 
 
-@cache
-def _announce(rank: int, ranks: int) -> None:
-    # A warning, as that shows without any set-up of logging, and a partial evaluation is easy to miss.
-    logger.warning(
-        "shardkit: rank %d of %d, from RANK and WORLD_SIZE, reads its share of each epoch. "
-        "To evaluate a whole split on one rank, pass rank=0, world_size=1.",
-        rank,
-        ranks,
-    )
-
-
-def _placement(rank: int | None, ranks: int | None) -> tuple[int, int]:
-    environment = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank is None and ranks is None and all(value.isdigit() for value in environment):
-        rank, ranks = map(int, environment)
-        if ranks > 1:
-            _announce(rank, ranks)
-    if ranks in (None, 1) and rank is None:
-        return 0, 1
-    if rank is None or ranks is None or whole_number("rank", rank, 0) >= whole_number("world_size", ranks, 1):
-        raise UsageError(f"give both rank and world_size, the first below the second; got {rank} and {ranks}")
-    return int(rank), int(ranks)
-
-
 def names_in(nest: FieldNames) -> Iterator[str]:
     if isinstance(nest, str):
         yield nest
-    elif isinstance(nest, tuple | list) and nest:
-        for branch in nest:
+    elif isinstance(nest, tuple | list | dict) and nest:
+        for branch in nest.values() if isinstance(nest, dict) else nest:
             yield from names_in(branch)
     else:
-        raise UsageError(f"fields takes names in a tuple, as in ('image', 'label'); got {nest!r}")
+        raise UsageError(f"fields takes names in a tuple or a dict, as in ('image', 'label'); got {nest!r}")
 
 
 def arrange(nest: FieldNames | None, values: dict[str, Any]) -> Any:
     """Put a batch's values in the shape that `fields` asks for."""
     if nest is None:
         return values
+    if isinstance(nest, dict):
+        return {key: arrange(branch, values) for key, branch in nest.items()}
     return values[nest] if isinstance(nest, str) else tuple(arrange(branch, values) for branch in nest)
 
 
@@ -124,11 +109,14 @@ class LoaderOptions:
     size: tuple[int, int | None] | None = None
     channels: int | None = None
     max_width: int | None = None
+    padded_width: int | None = None
+    pad_value: float | Sequence[float] = 0
+    mask_fill: int | None = None
     fields: FieldNames | None = None
     shuffle: bool | str | None = None
     seed: int = 0
-    rank: int = 0
-    world_size: int = 1
+    rank: int | None = None
+    world_size: int | None = None  # None if the loader is to find out
     epoch: int = 0
     start_step: int = 0
     drop_remainder: bool = False
@@ -138,13 +126,15 @@ class LoaderOptions:
     workers: int | None = None
     cache: str | os.PathLike[str] | None = None
     cache_size: int = 10**10
+    pin_memory: bool = False
 
     @classmethod
-    def parse(cls, batch_size: int, keywords: LoaderKeywords) -> "LoaderOptions":
+    def parse(cls, batch_size: int, keywords: SampleKeywords) -> "LoaderOptions":
         given: dict[str, Any] = {"batch_size": batch_size, **keywords}
-        for name in given:
-            one_of("a loader's option", name, tuple(field.name for field in fields(cls)))
-        given["rank"], given["world_size"] = _placement(given.get("rank"), given.get("world_size"))
+        if "pin_memory" in given:
+            raise UsageError("pin_memory is an option of torch_loader alone")
+        for name in keywords:
+            one_of("a loader's option", name, tuple(LoaderKeywords.__annotations__))
         given["size"] = parse_size(given.get("size"))
         if isinstance(given.get("cache_size"), str):
             given["cache_size"] = parse_bytes(given["cache_size"]) or given["cache_size"]
@@ -152,7 +142,10 @@ class LoaderOptions:
         given |= {name: whole_number(name, given[name], least) for name, least in _LEAST.items() if name in given}
         options = cls(**given)
         one_of("channels", options.channels, (None, 1, 3))
-        one_of("shuffle", options.shuffle, (None, True, False, "global", "blocks"))
+        one_of("shuffle", options.shuffle, (None, True, False, "global", "blocks", "short-blocks"))
+        options._check_rank()
+        if (options.mask_fill or 0) > 255:
+            raise UsageError(f"mask_fill must be from 0 to 255; got {options.mask_fill}")
         if options.time_steps is not None and not callable(options.time_steps):
             whole_number("time_steps", options.time_steps, 1)
         if options.transform is not None and not callable(options.transform):
@@ -162,3 +155,13 @@ class LoaderOptions:
         if options.max_width and not (options.size and options.size[1] is None):
             raise UsageError("max_width goes with a size that keeps the aspect ratio, as in size=(32, None)")
         return options
+
+    def _check_rank(self) -> None:
+        rank, world_size = self.rank, self.world_size
+        if rank is None and world_size in (None, 1):
+            return
+        if rank is None or world_size is None or rank >= world_size:
+            raise UsageError(f"give both rank and world_size, the first below the second; got {rank} and {world_size}")
+
+    def asks_for(self, name: str) -> bool:
+        return self.fields is not None and name in names_in(self.fields)

@@ -9,12 +9,12 @@ import mmap
 import os
 import pickle
 import queue
+import sys
 import tempfile
 import threading
 import time
 import traceback
-import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -26,7 +26,9 @@ from typing import Any, cast
 import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError, WorkerDied, WorkerError
-from shardkit.loading.decoder import Decoder, SampleFailure
+from shardkit.loading.buffers import Buffers, Room
+from shardkit.loading.decoder import Decoder
+from shardkit.loading.failures import SampleFailure
 from shardkit.loading.geometry import Allocate
 from shardkit.loading.stopwatch import IDLE, READ, STOPWATCH_BYTES, Stopwatch, seconds_by_stage
 from shardkit.loading.view import BatchRequest
@@ -35,7 +37,6 @@ from shardkit.runtime.workers import Worker, pickled, stop_all
 from shardkit.schema.field import Batch
 
 CHANNELS = 2  # so that the next request is waiting when one is done
-_ALIGNMENT = 64  # TensorFlow takes an aligned array without copying it
 _IN_PROCESS = "workers=0 runs it in this process"
 _JOIN_SECONDS = 2
 _HEAD_START_SECONDS = 0.0015
@@ -43,6 +44,7 @@ _HEAD_START_SECONDS = 0.0015
 Requests = Iterator[BatchRequest]
 Build = Callable[[BatchRequest, Allocate], Batch]
 Finish = Callable[[list[int], Batch], list[Any]]  # cuts what was built into batches of some sizes, for the caller
+Built = tuple[list[Any], int]  # such batches, and the bytes that they hold
 
 
 def _memory_file() -> int:
@@ -69,8 +71,7 @@ class _SharedMemory:
 def _load(decoder_file: int, stopwatch_file: int) -> tuple[Decoder, Stopwatch]:
     try:
         decoder: Decoder = pickle.loads(os.pread(decoder_file, os.fstat(decoder_file).st_size, 0))
-        for reader in decoder.worth_mapping:
-            reader.map_into_memory()
+        decoder.prepare_in_worker()
     except Exception as error:
         raise WorkerError(f"a worker cannot load the transform ({error!r}); {_IN_PROCESS}") from None
     os.nice(5)  # the training loop, when it wakes, must not wait for a core
@@ -89,7 +90,7 @@ def _build(load: Callable[[], tuple[Decoder, Stopwatch]], memory: int, request: 
     try:
         batch = decoder(request, _SharedMemory(memory).allocate, stopwatch)
     except SampleFailure as failure:
-        raise type(failure)(failure.position, failure.trace, _portable(failure.cause)) from None
+        raise type(failure)(failure.position, failure.detail, _portable(failure.cause)) from None
     except ShardkitError:
         raise
     except Exception:
@@ -150,36 +151,27 @@ def _snapshot(transform: object) -> bytes | None:
     return None
 
 
-class Buffers:
-    """Memory that is used again once its batch is dropped. Fresh memory costs more in page faults than to fill."""
-
-    def __init__(self, spare: int) -> None:
-        self._free: deque[Array] = deque(maxlen=spare)
-
-    def allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        size = prod(shape) * np.dtype(dtype).itemsize
-        try:
-            memory = self._free.pop()
-        except IndexError:
-            memory = np.empty(0, np.uint8)
-        if len(memory) < size + _ALIGNMENT:
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-        # Through a memoryview, so that every view, slice and tensor of the batch keeps `loan` alive, not `memory`.
-        loan = np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % _ALIGNMENT)
-        weakref.finalize(loan, self._free.append, memory).atexit = False
-        batch: Array = loan.view(dtype).reshape(shape)
-        return batch
+def _size(value: Any) -> int:
+    """Return about the bytes of a batch's value, with whatever a transform has put in it."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple):
+        is_text = value and isinstance(value[0], str)  # which is small, and too slow to add up
+        return len(value) * sys.getsizeof(value[0]) if is_text else sum(map(_size, value))
+    return sys.getsizeof(value)
 
 
 class Pipeline:
     """Threads take requests in turn, and each hands its own to a worker or, without workers, builds it."""
 
-    def __init__(self, decoder: Decoder, requests: Requests, finish: Finish, workers: int, depth: int) -> None:
-        self._requests, self._turn, self._room = requests, threading.Lock(), threading.Semaphore(depth)
-        self._ready: queue.SimpleQueue[tuple[BatchRequest | None, Future[list[Any]]]] = queue.SimpleQueue()
+    def __init__(self, decoder: Decoder, requests: Requests, finish: Finish, workers: int) -> None:
+        self._requests, self._turn, self._room = requests, threading.Lock(), Room(least=CHANNELS * max(workers, 1))
+        self._ready: queue.SimpleQueue[tuple[BatchRequest | None, Future[Built]]] = queue.SimpleQueue()
         self._workers: list[Worker] = []
-        self._finish, self._buffers = finish, Buffers(spare=depth)
-        self._is_closed, self._owner = False, os.getpid()
+        self._finish, self._buffers = finish, Buffers()
+        self._owner = os.getpid()
         self._transform, self._snapshot = decoder.transform, _snapshot(decoder.transform)
         self._fetch_stopwatch, self._stopwatches = Stopwatch(), [] if workers else [Stopwatch()]
         self.awaited: BatchRequest | None = None  # the last that was taken
@@ -197,27 +189,37 @@ class Pipeline:
         for thread in self._threads:
             thread.start()
 
-    def _wait_for_room(self) -> bool:
-        if not self._room.acquire(blocking=False):
-            self._room.acquire()
-            # The caller has just taken a batch. Let it get on to its step before competing for the GIL.
-            time.sleep(_HEAD_START_SECONDS)
-        return not self._is_closed
+    def _next_request(self, future: Future[Built]) -> BatchRequest:
+        with self._turn:
+            self._fetch_stopwatch.enter(READ)
+            request = None
+            try:
+                request = next(self._requests)
+                return request
+            finally:
+                self._fetch_stopwatch.enter(IDLE)
+                self._ready.put((request and request._replace(records=request.records and []), future))
+
+    def _build_next(self, build: Build, reserved: int) -> bool:
+        """Say whether it went well. On return this thread holds nothing of the batch any more."""
+        future = Future[Built]()
+        try:
+            request = self._next_request(future)
+            whole = build(request, self._buffers.allocate)
+            self._room.correct(reserved, size := _size(whole))
+            future.set_result((self._finish(request.sizes, whole), size))
+        except BaseException as error:
+            future.set_exception(error)
+            return False
+        return True
 
     def _work(self, build: Build) -> None:
-        while self._wait_for_room():
-            request, future = None, Future[list[Any]]()
-            try:
-                with self._turn:
-                    self._fetch_stopwatch.enter(READ)
-                    try:
-                        request = next(self._requests)
-                    finally:
-                        self._fetch_stopwatch.enter(IDLE)
-                        self._ready.put((request, future))
-                future.set_result(self._finish(request.sizes, build(request, self._buffers.allocate)))
-            except BaseException as error:
-                future.set_exception(error)
+        while True:
+            reserved, has_waited = self._room.reserve()
+            if has_waited:
+                # The caller has just taken a batch. Let it get on to its step before competing for the GIL.
+                time.sleep(_HEAD_START_SECONDS)
+            if self._room.is_closed or not self._build_next(build, reserved):
                 break
         if isinstance(build, WorkerBuilder):
             build.close()
@@ -234,19 +236,23 @@ class Pipeline:
         """Say whether what is ready is still good: this is no forked copy, and the transform has not changed."""
         return self._owner == os.getpid() and self._snapshot == _snapshot(self._transform)
 
-    def take(self) -> tuple[BatchRequest | None, "Future[list[Any]]"]:
-        """Return the next request and its result. The request is None if planning it failed."""
+    def take(self) -> list[Any]:
+        """Return the batches of the next request, which is then `awaited`, or raise what building them has raised."""
+        if self._owner != os.getpid():
+            raise UsageError(
+                "a pass cannot go on in a forked process, which lacks the loader's threads. Start a new pass there."
+            )
         self.awaited = None
         self.awaited, future = self._ready.get()
-        self._room.release()
-        return self.awaited, future
+        batches, size = future.result()
+        self._room.release(size)
+        return batches
 
     def close(self) -> None:
-        if self._is_closed or self._owner != os.getpid():
+        if self._room.is_closed or self._owner != os.getpid():
             return
-        self._is_closed = True
-        self._room.release(len(self._threads))
-        closed = Future[list[Any]]()
+        self._room.close()
+        closed = Future[Built]()
         closed.set_exception(UsageError("the loader was closed in the middle of a pass"))
         self._ready.put((None, closed))
         stop_all(self._workers)

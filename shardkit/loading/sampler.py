@@ -1,238 +1,246 @@
-"""Which samples make each step of an epoch. The `Order` is a pure function of the seed, the epoch and its sizes."""
+"""Which samples come next. The sampler chooses the order, settles the rank, and keeps the position across passes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from shardkit.errors import UsageError
+from shardkit.loading import ranks
+from shardkit.loading.old_states import first_release_order
 from shardkit.loading.options import LoaderOptions
+from shardkit.loading.order import Order, RankOrder, apportion, has_whole_shares
+from shardkit.loading.ranks import Placement
 from shardkit.loading.view import View
-from shardkit.runtime.arrays import Array, bounds, scramble
+from shardkit.runtime.display import counted, logger
+from shardkit.runtime.validation import whole_number
 
-# These numbers are part of the order: a change to one changes every run's batches.
-_ROUNDS = 6
-_POOL_STEPS = 64
-_POOL_BYTES = 64_000_000
-_LANE_BYTES = 128_000, 1_000_000
+SHORT_PASS = 8  # a pass that ends within this many batches may be just a look at the data
+_ALONE = "rank=0, world_size=1"
 
 
-def permute(positions: Array, count: int, *seeds: object) -> Array:
-    """Look up positions in a seeded permutation of `range(count)`, which is never built (a Feistel network)."""
-    bits = max(count - 1, 255).bit_length()
-    if count <= 256:
-        return np.argsort(scramble(np.arange(count), *seeds))[positions]
-    values: Array = positions.astype(np.uint64)
-    todo = np.arange(len(positions))
-    while len(todo):
-        walked, low_bits = values[todo], bits // 2
-        for round in range(_ROUNDS):
-            high_bits = bits - low_bits
-            high, low = walked >> low_bits, walked & ((1 << low_bits) - 1)
-            walked = low << high_bits | high ^ scramble(low, round, *seeds) >> (64 - high_bits)
-            low_bits = high_bits
-        values[todo] = walked
-        todo = todo[walked >= count]
-    return values.astype(np.int64)
+class Cursor(NamedTuple):
+    epoch: int
+    step: int
 
 
-def permute_blocks(positions: Array, count: int, block: int, *seeds: object) -> Array:
-    """As `permute`, keeping blocks of `block` neighbours together. The blocks start elsewhere for each seed."""
-    if block == 1:
-        return permute(positions, count, *seeds)
-    blocks, within = np.divmod(positions, block)
-    whole = blocks < count // block
-    blocks[whole] = permute(blocks[whole], count // block, *seeds)
-    shifted: Array = (blocks * block + within + int(scramble(np.zeros(1), *seeds)[0]) % count) % count
-    return shifted
+@dataclass
+class Position:
+    """Where a loader stands. `set_epoch` and `load_state_dict` make a new one, which earlier passes cannot move."""
+
+    start: Cursor  # of the next pass
+    consumed: Cursor  # after the last batch that was handed out
+    was_short: bool = False  # the last pass
+    # From a saved state:
+    global_batch: int | None = None  # by which its steps were counted; the ranks must come to make this
+    old_orders: dict[int, Order] = field(default_factory=dict)  # for the epoch that it was in the middle of
 
 
-class Step(NamedTuple):
-    samples: Array  # numbers among the samples in use, split after split
-    draws: Array  # unique within an epoch, even where a mix repeats a sample
-
-
-@dataclass(frozen=True)
-class Order:
-    counts: tuple[int, ...]  # of the samples in each split
-    quotas: tuple[int, ...]  # the samples that each gives to an epoch; for a plain dataset, all
-    batch: int  # over all ranks
-    drop_remainder: bool
-    shuffle: str | None  # "global" or "blocks"
-    seed: int
-    sample_bytes: int
-
-    @cached_property
-    def _total(self) -> int:
-        return sum(self.quotas)
-
-    @cached_property
-    def _tail(self) -> list[int]:
-        """The sizes of the batches after the regular ones."""
-        rest = 0 if self.drop_remainder else self._total % self.batch
-        if 0 < 2 * rest < self.batch < self._total:
-            return [(self.batch + rest + 1) // 2, (self.batch + rest) // 2]
-        return [rest] if rest else []
-
-    @cached_property
-    def _regular(self) -> int:
-        return (self._total - sum(self._tail)) // self.batch
-
-    def __len__(self) -> int:
-        return self._regular + len(self._tail)
+@dataclass
+class Pass:
+    order: RankOrder
+    start: Cursor
+    position: Position
+    follows_short_pass: bool
+    has_placement: bool  # if not, a process group may yet start
+    taken: int = 0
 
     @property
-    def is_even(self) -> bool:
-        return not self._tail
+    def steps(self) -> int:
+        return max(0, len(self.order) - self.start.step)
 
-    def check(self, ranks: int) -> None:
-        if not len(self):
-            raise UsageError(
-                f"drop_remainder leaves no batch: {self._total:,} samples, and {self.batch:,} to a global batch"
-            )
-        if min(self._tail, default=ranks) < ranks:
-            raise UsageError(
-                f"the last batch of {self._total:,} samples has {min(self._tail)}, too few for {ranks} ranks. "
-                "Give drop_remainder=True, a larger batch_size or fewer ranks."
-            )
+    def count_batch(self) -> None:
+        self.taken += 1
+        if self.taken == self.steps:
+            self.finish()
+            return
+        position, (epoch, first) = self.position, self.start
+        position.consumed, position.was_short = Cursor(epoch, first + self.taken), self.taken <= SHORT_PASS
+        if self.follows_short_pass or not position.was_short:
+            position.start = Cursor(epoch + 1, 0)
 
-    @cached_property
-    def _lane(self) -> int:
-        """Shuffled by blocks, each lane of this many slots of the batch reads blocks of its own.
-
-        So a rank needs only its own lanes' blocks, however many ranks there are.
-        """
-        return min(max(self.batch // 32, 1), 8) if self.shuffle == "blocks" else self.batch
-
-    @cached_property
-    def _pool_steps(self) -> int:
-        """The steps whose samples are planned, sorted by width and fetched together."""
-        if self.shuffle == "global":
-            return _POOL_STEPS
-        if self.shuffle is None:
-            return max(1, _POOL_BYTES // 4 // (self.batch * self.sample_bytes))
-        lane_bytes = min(max(_POOL_BYTES * self._lane // self.batch, _LANE_BYTES[0]), _LANE_BYTES[1])
-        # Short enough that a small dataset has many blocks.
-        return max(1, min(lane_bytes // (self._lane * self.sample_bytes), self._regular // 4))
-
-    def _resolve(self, positions: Array, epoch: int) -> Step:
-        block = self._lane * self._pool_steps if self.shuffle == "blocks" else 1
-        is_plain = self.counts == self.quotas and len(self.counts) == 1
-        if self.shuffle is None and is_plain:
-            return Step(positions, positions)
-        epoch = epoch if self.shuffle else 0
-        draws = permute_blocks(positions.ravel(), self._total, block, "epoch", self.seed, epoch)
-        samples = draws if is_plain else self._draw(draws, epoch, block)
-        return Step(samples.reshape(positions.shape), draws.reshape(positions.shape))
-
-    def _draw(self, draws: Array, epoch: int, block: int) -> Array:
-        """By each epoch's end, a split of a mix has given its samples equally often, give or take one."""
-        samples = np.empty_like(draws)
-        first_draws, first_samples = bounds(np.array(self.quotas)), bounds(np.array(self.counts))
-        for split, (count, quota) in enumerate(zip(self.counts, self.quotas, strict=True)):
-            own = np.flatnonzero((first_draws[split] <= draws) & (draws < first_draws[split + 1]))
-            cycles, positions = np.divmod(epoch * quota + draws[own] - first_draws[split], count)
-            # Cycles that lie wholly in this epoch use every sample, so they can share an order.
-            cycles[(cycles * count >= epoch * quota) & ((cycles + 1) * count <= (epoch + 1) * quota)] = -1
-            for cycle in np.unique(cycles).tolist():
-                at = cycles == cycle
-                found = permute_blocks(positions[at], count, block, "cycle", self.seed, split, cycle)
-                samples[own[at]] = first_samples[split] + found
-        return samples
-
-    def _pool(self, epoch: int, steps: Array, widths: Callable[[Array], Array] | None) -> list[Step]:
-        slots = np.arange(self.batch)
-        first_slots = slots - slots % self._lane
-        lane_sizes = np.minimum(self._lane, self.batch - first_slots)
-        pool = self._resolve(first_slots * self._regular + steps[:, None] * lane_sizes + slots % self._lane, epoch)
-        if self.shuffle == "blocks" or (self.shuffle and widths):
-            keys = scramble(pool.draws, "pool", self.seed, epoch)
-            if widths:
-                keys = widths(pool.samples).astype(np.uint64) << 32 | keys >> 32
-            turns = np.argsort(scramble(steps, "turn", self.seed, epoch))
-            cells = np.arange(keys.size).reshape(keys.shape)
-            for first in range(0, self.batch, self._lane):
-                lane = np.s_[:, first : first + self._lane]
-                ranked = cells[lane].ravel()[np.argsort(keys[lane].ravel(), kind="stable")]
-                cells[lane] = ranked.reshape(len(steps), -1)[turns]
-            pool = Step(pool.samples.take(cells), pool.draws.take(cells))
-        return list(map(Step, *pool))
-
-    def pools(self, epoch: int, first_step: int, widths: Callable[[Array], Array] | None) -> Iterator[list[Step]]:
-        """Yield the global batches from `first_step` on, a pool at a time. With `widths`, similar ones go together."""
-        size = self._pool_steps
-        if first_step < self._regular:
-            for start in range(first_step - first_step % size, self._regular, size):
-                steps = np.arange(start, min(start + size, self._regular))
-                yield self._pool(epoch, steps, widths)[max(first_step - start, 0) :]
-        if self._tail:
-            last = self._resolve(np.arange(self._regular * self.batch, self._total), epoch)
-            pieces = (np.split(column, np.cumsum(self._tail)[:-1]) for column in last)
-            yield list(map(Step, *pieces))[max(first_step - self._regular, 0) :]
-
-
-def rank_slice(step: Step, rank: int, ranks: int) -> Step:
-    own = slice(len(step.samples) * rank // ranks, len(step.samples) * (rank + 1) // ranks)
-    return Step(step.samples[own], step.draws[own])
-
-
-def apportion(total: int, weights: list[float]) -> list[int]:
-    """Divide a total by weight, in whole numbers that add up to it."""
-    edges = np.rint(np.cumsum([0, *weights]) / sum(weights) * total).astype(np.int64)
-    quotas: list[int] = np.diff(edges).tolist()
-    return quotas
+    def finish(self) -> None:
+        self.position.start = self.position.consumed = Cursor(self.start.epoch + 1, 0)
+        self.position.was_short = False
 
 
 def _kind_of_shuffle(view: View, asked: bool | str | None) -> str | None:
     if asked is None:
-        asked = view.mixture.is_mix or view.splits[0].name == "train"
+        asked = view.mixture.is_mix or view.splits[0].is_for_training
+    if asked is None:
+        raise UsageError(
+            f"the name of the split {view.splits[0].name!r} does not say whether it is for training. "
+            "Give shuffle=True to train on it, or shuffle=False to evaluate."
+        )
     if isinstance(asked, str):
         return asked
     if not asked:
         return None
-    return "global" if view.is_local else "blocks"
+    if view.is_local:
+        return "global"
+    return "short-blocks" if view.is_in_manifest_order else "blocks"
+
+
+def _order_for_one_rank(view: View, options: LoaderOptions) -> Order:
+    total, weights = view.mixture.samples_per_epoch or sum(view.counts), view.mixture.weights or view.counts
+    return Order(
+        counts=tuple(view.counts),
+        quotas=tuple(apportion(total, weights)),
+        batch=options.batch_size,
+        drop_remainder=bool(options.drop_remainder),
+        shuffle=_kind_of_shuffle(view, options.shuffle),
+        seed=options.seed,
+        sample_bytes=view.sample_bytes,
+        weights=None if has_whole_shares(total, weights) else tuple(weight / sum(weights) for weight in weights),
+    )
+
+
+def _misfit(name: str, saved: object, own: object) -> str:
+    return (
+        f"the state does not fit: its {name} is {saved!r}, and here it is {own!r}. "
+        "To start an epoch afresh with these settings, use set_epoch."
+    )
 
 
 class Sampler:
-    """Chooses the order for a view and options, and gives one rank its part of it."""
+    """A loader's `sampler`, on which trainers such as Lightning call `set_epoch`."""
 
     def __init__(self, view: View, options: LoaderOptions) -> None:
-        self._view, self._options, quotas = view, options, view.counts
-        if weights := view.mixture.weights:
-            quotas = apportion(view.mixture.samples_per_epoch or sum(view.counts), weights)
-        self.order = Order(
-            counts=tuple(view.counts),
-            quotas=tuple(quotas),
-            batch=options.batch_size * options.world_size,
-            drop_remainder=options.drop_remainder,
-            shuffle=_kind_of_shuffle(view, options.shuffle),
-            seed=options.seed,
-            sample_bytes=view.sample_bytes,
-        )
-        self.order.check(options.world_size)
-        # Where images keep their aspect ratio, similar widths are batched together. These decide the widths.
-        self._width_buckets = []
-        if self.order.shuffle and options.size and options.size[1] is None:
-            self._width_buckets = [options.size[0], options.max_width or 0]
+        self._view, self._options, self._order = view, options, _order_for_one_rank(view, options)
+        self._placement: Placement | None = None
+        self._announced: Placement | None = None
+        self.position = Position(Cursor(0, 0), Cursor(0, 0))
+        if options.world_size:
+            self._placement = Placement(options.rank or 0, options.world_size)
+        self.rank_order().check()
+        self.seek(options.epoch, options.start_step)
 
-    def identity(self) -> dict[str, Any]:
+    def _settle(self) -> Placement | None:
+        """Return the rank, if anything tells it by now. A process group's word holds even after the group has ended."""
+        if not self._options.world_size:
+            found = ranks.live_group() or self._placement or ranks.from_variables()
+            if found != self._placement:
+                self._placement, self.position.was_short = found, False  # not every rank may have looked
+        return self._placement
+
+    def _rank_order(self, order: Order, global_batch: int | None) -> RankOrder:
+        options = self._options
+        # Until the rank is known, a saved state is the best guess at their number.
+        rank, world_size, _ = self._settle() or Placement(0, (global_batch or options.batch_size) // options.batch_size)
+        # Where the batch is as wide as its widest image, similar widths go together.
+        is_by_width = order.shuffle and options.size and options.size[1] is None and not options.padded_width
+        order = replace(order, batch=options.batch_size * world_size)
+        return RankOrder(order, rank, world_size, self._view.widths if is_by_width else None)
+
+    def rank_order(self, epoch: int | None = None) -> RankOrder:
+        """Return this rank's part of the order, as far as the rank is known now."""
+        order = self._order if epoch is None else self.position.old_orders.get(epoch, self._order)
+        return self._rank_order(order, self.position.global_batch)
+
+    def _cursor(self, epoch: int, step: int, order: Order) -> Cursor:
+        epoch, step = whole_number("epoch", epoch, 0), whole_number("start_step", step, 0)
+        if step > len(order):
+            raise UsageError(f"start_step counts within an epoch, which has {len(order):,} steps; got {step:,}")
+        return Cursor(epoch + 1, 0) if step and step == len(order) else Cursor(epoch, step)
+
+    def seek(self, epoch: int, step: int = 0) -> None:
+        """Set where the next pass starts."""
+        cursor = self._cursor(epoch, step, self._rank_order(self._order, None).order)
+        self.position = Position(cursor, cursor)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A position that was restored within that epoch stays."""
+        start = self.position.start
+        if epoch == start.epoch and start.step:
+            self.position = replace(self.position, consumed=start, was_short=False)
+        else:
+            self.seek(epoch)
+
+    def _identity(self, own: RankOrder) -> dict[str, Any]:
         """Return all that the order depends on. A saved position holds only where this is the same."""
+        order, options = own.order, self._options
         return {
             "dataset": [split.shards.fingerprint for split in self._view.splits],
-            "samples": list(self.order.counts),
-            "samples_per_epoch": list(self.order.quotas),
-            "global_batch_size": self.order.batch,
-            "drop_remainder": bool(self.order.drop_remainder),
-            "shuffle": self.order.shuffle or "none",
-            "seed": self.order.seed,
-            "width_buckets": list(self._width_buckets),
+            "samples": list(order.counts),
+            "samples_per_epoch": list(order.quotas),
+            "global_batch_size": self.position.global_batch or order.batch,
+            "drop_remainder": order.drop_remainder,
+            "shuffle": order.shuffle or "none",
+            "seed": order.seed,
+            "width_buckets": [options.size[0], options.max_width or 0] if own.widths and options.size else [],
+            "weights": order.weights and list(order.weights),
         }
 
-    def pools(self, epoch: int, step: int) -> Iterator[tuple[int, list[Step]]]:
-        """Yield this rank's batches from a position on, for ever: a pool at a time, each with its epoch."""
-        while True:
-            for pool in self.order.pools(epoch, step, self._view.widths if self._width_buckets else None):
-                yield epoch, [rank_slice(one, self._options.rank, self._options.world_size) for one in pool]
-            epoch, step = epoch + 1, 0
+    def state(self, cursor: Cursor) -> dict[str, Any]:
+        order = self.rank_order(cursor.epoch)
+        if cursor.step and cursor.step == len(order.order):
+            return self.state(Cursor(cursor.epoch + 1, 0))
+        return cursor._asdict() | {name: value for name, value in self._identity(order).items() if value is not None}
+
+    def _difference(self, state: Mapping[str, Any], order: Order) -> str | None:
+        identity = self._identity(self._rank_order(order, None))
+        del identity["global_batch_size"]
+        return next((_misfit(key, state.get(key), own) for key, own in identity.items() if state.get(key) != own), None)
+
+    def _check_global_batch(self, saved: Any) -> None:
+        """While the rank is unknown, any number of ranks may yet come."""
+        placement, batch_size = self._settle(), self._options.batch_size
+        own = batch_size * (placement.world_size if placement else 1)
+        could_fit = placement is None and isinstance(saved, int) and saved > 0 and saved % batch_size == 0
+        if saved != own and not could_fit:
+            raise UsageError(_misfit("global_batch_size", saved, own))
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        order, old_orders = self._order, {}
+        if difference := self._difference(state, order):
+            order = first_release_order(self._view, self._options, order)
+            if self._difference(state, order):
+                raise UsageError(difference)
+            if order.counts == self._order.counts:
+                old_orders = {state["epoch"]: order} if state["step"] else {}
+            elif state["step"]:
+                logger.warning(
+                    "shardkit: this state counts samples whose labels are stripped to nothing, which are now left out. "
+                    "The rest of its epoch has another order, so some samples come twice in it and some do not come."
+                )
+        self._check_global_batch(global_batch := state.get("global_batch_size"))
+        epoch, step = self._cursor(state["epoch"], state["step"], self._rank_order(order, global_batch).order)
+        cursor = Cursor(epoch, min(step, len(self._rank_order(self._order, global_batch).order)))
+        self.position = Position(cursor, cursor, global_batch=global_batch, old_orders=old_orders)
+
+    def next_pass(self) -> Pass:
+        """Return the pass that would start now. Nothing moves until it counts a batch."""
+        if self.position.global_batch:
+            self._check_global_batch(self.position.global_batch)
+        start = self._cursor(*self.position.start, self.rank_order().order)
+        order = self.rank_order(start.epoch)
+        order.check()
+        return Pass(order, start, self.position, self.position.was_short, has_placement=self._placement is not None)
+
+    def announce(self, order: RankOrder) -> None:
+        placement = self._placement
+        if placement and placement.origin and placement.world_size > 1 and placement != self._announced:
+            self._announced = placement
+            # A warning, as that shows without any set-up of logging, and a partial evaluation is easy to miss.
+            logger.warning(
+                f"shardkit: rank {order.rank} of {order.ranks} reads {order.samples:,} of {order.order.total:,} "
+                f"samples, in {counted(len(order), 'step')}; the rank is from {placement.origin}. "
+                f"To read a whole split on one rank, pass {_ALONE}."
+            )
+
+    def confirm(self, current: Pass) -> None:
+        """Refuse to go on with a pass that began with no rank, if this process is not alone after all."""
+        if (group := ranks.live_group()) and group.world_size != 1:
+            raise UsageError(
+                f"a group of {group.world_size} processes has started in the middle of a pass that each of them reads "
+                f"whole. Start the pass after the group or, if each is to read everything, pass {_ALONE}."
+            )
+        if current.taken != 1:
+            return
+        if sign := ranks.sign_of_other_processes():
+            raise UsageError(
+                f"{sign}, but nothing tells this one its rank, so all would read the same batches. Start the process "
+                "group (torch.distributed or jax.distributed) before the loop, or pass rank= and world_size=. "
+                f"If each process is to read everything, pass {_ALONE}."
+            )
+        if current.order.ranks > 1:  # as a saved state said
+            raise UsageError(_misfit("global_batch_size", current.order.order.batch, self._options.batch_size))

@@ -1,11 +1,14 @@
 """The samples that a loader uses, in memory: about 50 bytes each, and their labels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shardkit.errors import UsageError
+from shardkit.loading.failures import SampleFailure
 from shardkit.loading.geometry import Geometry
 from shardkit.loading.options import LoaderOptions, Mixture
 from shardkit.runtime.arrays import Array, bounds
@@ -26,13 +29,16 @@ class BatchRequest(NamedTuple):
     draws: Array  # and the number that seeds its transform
     cells: dict[str, PackedTexts]
     records: list[bytes] | None  # if they were fetched ahead
+    step: int = 0  # of the first batch, in its epoch
 
 
 def _time_steps(options: LoaderOptions, sidecar: Sidecar) -> Array | int:
     """Return the time steps that the model has for each of a shard's images."""
     if not callable(options.time_steps):
         return options.time_steps or 0
-    widths = Geometry(options.size, options.max_width, 1).widths(sidecar["height"], sidecar["width"])
+    widths = Geometry(options.size, 1, options.max_width, options.padded_width).widths(
+        sidecar["height"], sidecar["width"]
+    )
     distinct, which = np.unique(widths, return_inverse=True)
     steps = np.array([options.time_steps(width) for width in distinct.tolist()])
     if steps.dtype.kind not in "iuf":
@@ -48,10 +54,15 @@ class View:
         time_steps = partial(_time_steps, options) if options.time_steps else None
         self.limits = LabelLimits(options.max_label_length, time_steps)
         self.counts: list[int] = []  # for each split
-        self.entries, self._cells = self._load()
+        self.emptied: list[int] = []  # for each split, the samples left out as their labels are stripped to nothing
+        # Whether much of it is stored as the manifests list it, which may be class by class.
+        self.is_in_manifest_order = False
+        self._load(with_paths=options.asks_for("path"))
         if self.limits.left_out or self.limits.stripped:
             logger.warning("shardkit: %s", self._summary())
-        self.geometry = Geometry(options.size, options.max_width, options.channels or self.extent("channels")[1])
+        channels = options.channels or self.extent("channels")[1]
+        self.geometry = Geometry(options.size, channels, options.max_width, options.padded_width, options.pad_value)
+        self.shape = self._common_shape(options)
         self.is_local = all(split.shards.store.is_local for split in self.splits)
         self.shards = [shard for split in self.splits for shard in split.shards.shards]
         self.sample_bytes = sum(shard.size for shard in self.shards) // sum(shard.count for shard in self.shards)
@@ -59,29 +70,59 @@ class View:
         self._first_shards = bounds(np.array([len(split.shards.names) for split in self.splits]))
         self._shard_starts = np.concatenate([split.shards.starts[:-1] for split in self.splits])
 
-    def _load(self) -> tuple[Array, dict[str, PackedTexts]]:
+    def _load(self, with_paths: bool) -> None:
         entries = np.empty(sum(len(split.shards) for split in self.splits), self.splits[0].shards.entry_type)
         held, pieces = 0, {field.name: list[bytes]() for field in self.mixture.schema.fields}
+        path_lengths = np.empty(len(entries) if with_paths else 0, np.uint32)
+        if with_paths:
+            pieces["path"] = []
         for split in self.splits:
             split.shards.confirm_present()
-            first = held
+            first, rises = held, 0
             for shard, sidecar in enumerate(split.shards.sidecars()):
                 usable = split.schema.label.usable(sidecar, self.limits)
-                count = len(sidecar if usable is None else usable)
-                split.shards.entries(shard, sidecar, slice(None) if usable is None else usable, entries[held:][:count])
+                count, wanted = (len(sidecar), slice(None)) if usable is None else (len(usable), usable)
+                split.shards.entries(shard, sidecar, wanted, entries[held:][:count])
+                if with_paths:
+                    path_lengths[held:][:count] = sidecar["path_length"][wanted]
                 held += count
+                rises += int(np.count_nonzero(sidecar["row"][1:] > sidecar["row"][:-1]))
                 for name, own in pieces.items():
                     cells = sidecar.cells(name) if usable is None else sidecar.cells(name).take(usable)
                     own.append(bytes(cells.data))  # a copy, which does not keep the whole sidecar in memory
             self.counts.append(held - first)
+            self.emptied.append(self.limits.left_out["empty"] - sum(self.emptied))
             if held == first:
                 raise UsageError(f"no sample of {split.shards.store} is left: {self._summary()}")
-        entries = entries[:held]
-        return entries, {name: PackedTexts(b"".join(own), entries[f"{name}_length"]) for name, own in pieces.items()}
+            # In a shuffled shard half of the rows are later ones than their neighbour. The margin is far beyond chance.
+            neighbours = len(split.shards) - len(split.shards.shards)
+            self.is_in_manifest_order |= rises > neighbours / 2 + 2 * neighbours**0.5
+        self.entries = entries[:held]
+        self._cells = {
+            name: PackedTexts(b"".join(own), path_lengths[:held] if name == "path" else self.entries[f"{name}_length"])
+            for name, own in pieces.items()
+        }
+
+    def _common_shape(self, options: LoaderOptions) -> tuple[int | None, int | None]:
+        """Return the height and the width that all batches have, with None for a side that may vary."""
+        if options.size:
+            return options.size[0], options.size[1] or options.padded_width
+        if options.transform:
+            return None, None
+        height, width = (least if least == most else None for least, most in map(self.extent, ("height", "width")))
+        return height, width
+
+    def sidecars(self) -> Iterator[Sidecar]:
+        for split in self.splits:
+            yield from split.shards.sidecars()
 
     def _summary(self) -> str:
         left_out, stripped = self.limits.left_out, self.limits.stripped
-        reasons = {"unknown": "with unknown characters", "too_long": "with too long a label"}
+        reasons = {
+            "unknown": "with unknown characters",
+            "empty": "with nothing but unknown characters",
+            "too_long": "with too long a label",
+        }
         parts = [f"left out {counted(count, 'sample')} {reasons[why]}" for why, count in left_out.items()]
         if stripped:
             commonest = "".join(character for character, _ in stripped.most_common(10))
@@ -92,7 +133,7 @@ class View:
         """Return the least and the greatest stored "height", "width" or "channels"."""
         return int(self.entries[column].min()), int(self.entries[column].max())
 
-    def widths(self, samples: Array) -> Array:
+    def widths(self, samples: Array | slice) -> Array:
         """Return the widths that some samples have in a batch."""
         return self.geometry.widths(self.entries["height"][samples], self.entries["width"][samples])
 
@@ -103,3 +144,15 @@ class View:
         indices = self._shard_starts[self._first_shards[sources] + entries["shard"]] + entries["record"]
         cells = {name: texts.take(samples) for name, texts in self._cells.items()}
         return BatchRequest(epoch, [len(samples)], entries, sources.astype(np.int32), indices, indices, cells, records)
+
+    @contextmanager
+    def naming(self, request: BatchRequest) -> Iterator[None]:
+        """Turn the failure of one of a request's samples into an error that names it."""
+        try:
+            yield
+        except SampleFailure as failure:
+            entry, shards = request.entries[failure.position], self.splits[request.sources[failure.position]].shards
+            [sidecar] = shards.sidecars([entry["shard"]])
+            sample = f"{sidecar.cells('path')[entry['record']]!r} (index {request.indices[failure.position]})"
+            record = f"{shards.store.locate(shards.names[entry['shard']])}, record {entry['record']}"
+            raise failure.error(sample, record) from failure.cause

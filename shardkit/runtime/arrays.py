@@ -78,6 +78,16 @@ def split_by_size(values: Array, sizes: Array, limit: int) -> list[Array]:
     return split_by_key(values, bounds(sizes)[:-1] // limit) if len(values) else []
 
 
+def slices_by_size(sizes: Array, limit: int) -> list[slice]:
+    """Divide items into runs whose sizes add up to `limit` at most, but for an item that is larger by itself."""
+    ends, runs, start = np.cumsum(sizes, dtype=np.int64), [], 0
+    while start < len(ends):
+        stop = max(start + 1, int(ends.searchsorted(ends[start] - int(sizes[start]) + limit, "right")))
+        runs.append(slice(start, stop))
+        start = stop
+    return runs
+
+
 def joined_ranges(
     files: Array, starts: Array, stops: Array, gap: int = 0, window: int = 2**62
 ) -> tuple[list[tuple[int, int, int]], Array]:

@@ -27,6 +27,11 @@ def _cpu_quota() -> float:
     return math.inf
 
 
+def all_cores() -> int:
+    """Return the cores of the machine, or of its container's quota."""
+    return math.ceil(min(os.cpu_count() or 1, _cpu_quota()))
+
+
 def usable_cores() -> int:
     """Return the cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

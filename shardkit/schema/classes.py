@@ -111,7 +111,7 @@ class ClassField(Field):
             raise LabelError(f"{excerpt(cell)} is not one of the classes") from None
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
-        return {"text": Spec(np.object_), "label": Spec(np.int32)}
+        return {"text": Spec(np.object_), "label": Spec(np.int32, torch_dtype=np.int64)}
 
     def collate(self, cells: list[str], max_length: int | None) -> Batch:
         return {"text": cells, "label": np.fromiter(map(self.value, cells), np.int32)}

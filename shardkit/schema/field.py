@@ -20,6 +20,7 @@ from shardkit.runtime.arrays import Array, lengths
 from shardkit.runtime.display import json_string
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import Block
+from shardkit.schema.spelling import Form
 
 if TYPE_CHECKING:
     from shardkit.images.recipe import Recipe
@@ -33,6 +34,19 @@ class Spec(NamedTuple):
 
     dtype: type  # `np.object_` for text
     shape: tuple[int | None, ...] = ()
+    torch_dtype: type | None = None  # where torch's losses need another
+    # For a sequence:
+    length_name: str | None = None  # under which the batch has its length
+    padding: int = 0
+
+
+class TextOptions(NamedTuple):
+    """The options of `shardkit.open`."""
+
+    alphabet: Alphabet | None = None
+    fold_case: bool = False
+    normalize: Form | None = None
+    unknown: str = "error"
 
 
 class LabelStats:
@@ -140,10 +154,10 @@ class Field(ABC):
 
     # Loading
 
-    def opened(self, place: str, alphabet: Alphabet | str | None, fold_case: bool, unknown: str) -> Self:
+    def opened(self, place: str, options: TextOptions) -> Self:
         """Return the field with the options of `shardkit.open`."""
-        if alphabet is not None or fold_case:
-            raise UsageError(f"{place} is not labelled with text, so alphabet and fold_case do not apply")
+        if options.alphabet is not None or options.fold_case or options.normalize:
+            raise UsageError(f"{place} is not labelled with text, so alphabet, fold_case and normalize do not apply")
         return self
 
     @classmethod
@@ -210,6 +224,7 @@ class FileField(Field):
     file: ClassVar[str]  # its name in `Block.files`, in a `Sample`, in a transform and in a batch
     extension: ClassVar[str]  # in a tar
     missing: ClassVar[Fault]
+    needs_fill: ClassVar[str]  # the message for padding where there is no `default_fill`
 
     @abstractmethod
     def encode(self, data: bytes, recipe: "Recipe", size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
@@ -226,8 +241,11 @@ class FileField(Field):
         """Return what a transform has made of the array, or raise `UsageError`."""
 
     @abstractmethod
-    def stack(self, arrays: Iterable[Array], height: int, widths: Array) -> Array:
-        """Return a batch of arrays, resized and padded as their images are."""
+    def resized(self, array: Array, height: int, width: int) -> Array: ...
+
+    @abstractmethod
+    def default_fill(self, sidecars: "Iterable[Sidecar]") -> int | None:
+        """Return what the arrays of some shards are padded with, or None if the user must say."""
 
     @abstractmethod
     def drawn_over(self, image: Array, data: bytes) -> tuple[Array, str]:

@@ -35,6 +35,10 @@ class MaskField(FileField):
     counted_noun = "mask values"
     extension = "mask.png"
     missing = Fault.MASK_MISSING
+    needs_fill = (
+        "the masks have at most two values, so their padding could pass for a class. Give mask_fill=: a value that "
+        "your loss ignores, or 0 to count it as background. A fixed size, or batch_size=1, needs no padding."
+    )
     # A bit for each of the 256 values, set if a pixel has it.
     sidecar_columns: ClassVar = {"mask_values": "(32,)u1"}
 
@@ -83,11 +87,17 @@ class MaskField(FileField):
             raise UsageError(f"a mask holds whole numbers from 0 to 255; got {mask.dtype} up to {mask.max()}")
         return np.ascontiguousarray(mask, np.uint8)
 
-    def stack(self, arrays: Iterable[Array], height: int, widths: Array) -> Array:
-        batch = np.zeros((len(widths), height, widths.max()), np.uint8)
-        for place, mask, width in zip(batch, arrays, widths.tolist(), strict=True):
-            place[:, :width] = _resized(mask, height, width)
-        return batch
+    def resized(self, array: Array, height: int, width: int) -> Array:
+        return _resized(array, height, width)
+
+    def default_fill(self, sidecars: Iterable[Sidecar]) -> int | None:
+        """Among several classes, 255 is the usual index to ignore. With two values it is a class, or looks like one."""
+        values = set[str]()
+        for sidecar in sidecars:
+            values.update(self.count(sidecar))
+            if len(values) > 2:
+                return 255
+        return None
 
     def count(self, sidecar: Sidecar) -> Mapping[str, int]:
         """Count the masks that have each value."""

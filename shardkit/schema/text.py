@@ -1,5 +1,6 @@
 """The field type `text`: any characters, which an alphabet turns into the ids that CTC learns."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from shardkit.errors import Fault, LabelError, UsageError
 from shardkit.runtime.arrays import Array, bounds, code_points, frequencies, lengths
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
-from shardkit.schema.field import Batch, Field, LabelLimits, LabelStats, Spec, with_new_ids
+from shardkit.schema.field import Batch, Field, LabelLimits, LabelStats, Spec, TextOptions, with_new_ids
 from shardkit.schema.sidecar import Sidecar
+from shardkit.schema.spelling import Form, has_one_spelling, normalised_characters, spelled_with
 
 _UNKNOWN, _NOT_LOOKED_UP = -1, -2  # in place of an id
 _SHOWN = 200
@@ -71,6 +73,7 @@ class TextField(Field):
     # The options of `shardkit.open`:
     given_alphabet: Alphabet | None = None
     fold_case: bool = False
+    normalize: Form | None = None
     unknown: str = "error"
 
     @classmethod
@@ -85,9 +88,10 @@ class TextField(Field):
     def alphabet(self) -> Alphabet:
         if self.given_alphabet is not None:
             return self.given_alphabet
+        characters = normalised_characters(self.characters, self.normalize) if self.normalize else self.characters
         if self.fold_case:
-            return Alphabet(dict.fromkeys(_cases(character)[0] for character in self.characters), self.blank)
-        return Alphabet(self.characters, self.blank)
+            return Alphabet(dict.fromkeys(_cases(character)[0] for character in characters), self.blank)
+        return Alphabet(characters, self.blank)
 
     def parse(self, block: Block, stats: LabelStats) -> None:
         texts = block.good().cells[self.name]
@@ -122,10 +126,9 @@ class TextField(Field):
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         return "txt", block.encoded(self.name)
 
-    def opened(self, place: str, alphabet: Alphabet | str | None, fold_case: bool, unknown: str) -> Self:
-        if alphabet is not None and not isinstance(alphabet, Alphabet):
-            alphabet = Alphabet(alphabet)
-        return replace(self, given_alphabet=alphabet, fold_case=fold_case, unknown=unknown)
+    def opened(self, place: str, options: TextOptions) -> Self:
+        alphabet, fold_case, normalize, unknown = options
+        return replace(self, given_alphabet=alphabet, fold_case=fold_case, normalize=normalize, unknown=unknown)
 
     @classmethod
     def unified(cls, mixed: list[Self]) -> list[Self]:
@@ -137,13 +140,33 @@ class TextField(Field):
         alphabet = given.pop() if given else Alphabet([*first.characters, *others], first.blank)
         return [replace(one, given_alphabet=alphabet) for one in mixed]
 
+    @cached_property
+    def _knows_all(self) -> bool:
+        """Whether the alphabet has an id for every stored character, as it stands."""
+        return not self.normalize and _UNKNOWN not in _ids(code_points(self.characters), self.alphabet, self.fold_case)
+
+    @cached_property
+    def _known(self) -> set[str]:
+        known = set(self.alphabet.characters)
+        return known.union(*map(_cases, known)) if self.fold_case else known
+
+    def _respelled(self, texts: list[str]) -> list[str]:
+        """Apply `normalize`. A text with an unknown character is then spelled in the way that suits the alphabet."""
+        if self.normalize:
+            texts = [unicodedata.normalize(self.normalize, text) for text in texts]
+        if has_one_spelling("\0".join(texts)):
+            return texts
+        return [text if self._known.issuperset(text) else spelled_with(text, self._known) for text in texts]
+
     def usable(self, sidecar: Sidecar, limits: LabelLimits) -> Array | None:
-        knows_all = _UNKNOWN not in _ids(code_points(self.characters), self.alphabet, self.fold_case)
-        if knows_all and not limits.time_steps and not limits.max_length:
+        if self._knows_all and not limits.time_steps and not limits.max_length:
             return None
         points, counts = sidecar.cells(self.name).characters()
+        if not self._knows_all and points.max(initial=0) > 0x7F:
+            texts = self._respelled(sidecar.cells(self.name).tolist())
+            points, counts = code_points("".join(texts)), lengths(texts)
         ids = _ids(points, self.alphabet, self.fold_case)
-        is_skipped = np.zeros(len(counts), bool)
+        is_skipped = is_emptied = np.zeros(len(counts), bool)
         if (is_unknown := ids == _UNKNOWN).any():
             has_unknown = _per_text(is_unknown, counts) > 0
             if self.unknown == "error":
@@ -158,17 +181,22 @@ class TextField(Field):
             else:
                 limits.stripped.update({chr(point): times for point, times in frequencies(points[is_unknown]).items()})
             ids, counts = _without_unknown(ids, counts)
+            is_emptied = has_unknown & (counts == 0) & ~is_skipped
         is_too_long = counts > (limits.max_length or np.inf)
         if limits.time_steps:
             is_too_long |= _ctc_steps(ids, counts) > limits.time_steps(sidecar)
-        limits.left_out += Counter(unknown=int(is_skipped.sum()), too_long=int((is_too_long & ~is_skipped).sum()))
-        return np.flatnonzero(~is_skipped & ~is_too_long)
+        reasons = {"unknown": is_skipped, "empty": is_emptied, "too_long": is_too_long & ~is_skipped & ~is_emptied}
+        limits.left_out += Counter({reason: int(flags.sum()) for reason, flags in reasons.items()})
+        return np.flatnonzero(~is_skipped & ~is_emptied & ~is_too_long)
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
-        return {"text": Spec(np.object_), "label": Spec(np.int32, (max_length,)), "label_length": Spec(np.int32)}
+        label = Spec(np.int32, (max_length,), length_name="label_length", padding=self.alphabet.blank_id)
+        return {"text": Spec(np.object_), "label": label, "label_length": Spec(np.int32)}
 
     def normalise(self, cells: list[str]) -> list[str]:
-        """Return texts as their ids spell them: folded, and stripped of unknown characters."""
+        """Return texts as their ids spell them: respelled, folded, and stripped of unknown characters."""
+        if not self._knows_all:
+            cells = self._respelled(cells)
         if not self.fold_case and self.unknown != "strip":
             return cells
         ids = _ids(code_points("".join(cells)), self.alphabet, self.fold_case)

@@ -86,7 +86,8 @@ class LoaderProbe:
         decoder = copy.copy(self._loader.decoder)
         decoder.transform = None
         while request := self._request:
-            decoder(request)
+            with self._view.naming(request):
+                decoder(request)
             yield len(request.entries)
 
     def transform_rate(self, seconds: float) -> float:
@@ -97,7 +98,9 @@ class LoaderProbe:
         def work() -> Iterator[int]:
             nonlocal made
             for sample, record in cycle(samples):
-                decoder(self._view.request(0, np.array([sample]), records=[record]), stopwatch=stopwatch)
+                request = self._view.request(0, np.array([sample]), records=[record])
+                with self._view.naming(request):
+                    decoder(request, stopwatch=stopwatch)
                 made += 1
                 yield 1
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings, strategies as st
 import shardkit
 from helpers import children, indices, is_alive, script, tree, wait_until, write
 from shardkit.errors import TransformError, UsageError, WorkerError
-from shardkit.loading import fetcher
+from shardkit.loading import cache
 
 LIGHT = {"fields": None, "size": (8, 16)}
 WORKER = "shardkit.runtime.workers"
@@ -138,7 +138,7 @@ def test_a_state_refuses_another_dataset_or_order(data, corpus, out):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"32 to 40 pixels high.*size="),
+        ({"batch_size": 2}, r"32 to 40 pixels high.*size="),
         ({"size": (8, 8), "fields": ("image", "labels")}, "no field 'labels'"),
         ({"size": (8, 8), "num_workers": 2}, "num_workers"),
         ({"size": (8, 8), "rank": 1}, "world_size"),
@@ -148,7 +148,7 @@ def test_a_state_refuses_another_dataset_or_order(data, corpus, out):
 )
 def test_wrong_options(data, options, message):
     with pytest.raises(UsageError, match=message):
-        data.batches(1, **options)
+        data.batches(**{"batch_size": 1} | options)
 
 
 def test_fields_shape_the_batch(data):
@@ -300,20 +300,19 @@ def test_the_disk_cache_is_used_and_bounded(many, slow_store, tmp_path, share):
     expected = by_index(first := remote.batches(256, **options))
     first.close()
     chunk = wait_until(lambda: next(tmp_path.rglob("1"), None))
-    chunk.write_bytes(bytes(fetcher.CHUNK + 4))
+    chunk.write_bytes(bytes(cache.CHUNK + 4))
     loader = remote.batches(256, **options)
     server.counts()
     assert by_index(loader) == expected
-    assert share < 1 or server.counts()["bytes"] <= 2 * fetcher.CHUNK
+    assert share < 1 or server.counts()["bytes"] <= 2 * cache.CHUNK
     loader.close()
     assert min(limit, many[1]) * 0.9 < sum(map(len, tree(tmp_path).values())) <= limit + 20
 
 
-def test_a_peek_at_the_last_step_loses_nothing_and_set_epoch_holds(data):
+def test_a_whole_epoch_follows_the_last_step_and_set_epoch_holds(data):
     epochs = [indices(data.batches(10, epoch=epoch, **LIGHT)) for epoch in range(8)]
     loader = data.batches(10, start_step=29, **LIGHT)
-    next(iter(loader))
-    assert indices(loader) == epochs[0][29:]
+    assert [loader.peek()["index"].tolist()] == indices(islice(loader, 1)) == epochs[0][29:]
     for step, batch in enumerate(loader):
         assert batch["index"].tolist() == epochs[1][step]
         if step == 3:

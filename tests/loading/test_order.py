@@ -1,15 +1,16 @@
 """Guarantees 9 and 10, on the pure plan."""
 
 from collections import Counter
+from itertools import takewhile
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings, strategies as st
 
 from shardkit.errors import UsageError
-from shardkit.loading.sampler import Order, apportion, permute, rank_slice
+from shardkit.loading.order import Order, RankOrder, apportion, has_whole_shares, permute
 
-KINDS = st.sampled_from([None, "global", "blocks"])
+KINDS = st.sampled_from([None, "global", "blocks", "short-blocks"])
 BYTES = st.sampled_from([1500, 400_000])
 
 
@@ -21,22 +22,30 @@ def samples(order, *arguments):
     return [step.samples.tolist() for step in steps(order, *arguments)]
 
 
+def first_epoch(own):
+    pools = takewhile(lambda pool: pool.epoch == 3, own.pools(3, 0))
+    return [step.samples.tolist() for pool in pools for step in pool.steps]
+
+
 @settings(max_examples=250)
 @given(
     st.integers(1, 3000), st.integers(1, 40), st.integers(1, 9), st.booleans(), KINDS, BYTES, st.booleans(), st.data()
 )
 def test_an_epoch_is_exact(count, batch, ranks, drop, kind, size, by_width, more):
     order, whole = Order((count,), (count,), batch * ranks, drop, kind, 7, size), batch * ranks
+    widths = (lambda numbers: numbers % 13) if by_width else None
+    own = [RankOrder(order, rank, ranks, widths) for rank in range(ranks)]
     try:
-        order.check(ranks)
+        own[0].check()
     except UsageError as error:
         assert "drop_remainder" in str(error)
-        assert count < whole if drop else count < ranks or (batch == 1 and count % ranks)
+        assert count < whole if drop else kind and (count < ranks or (batch == 1 and count % ranks))
         return
-    widths = (lambda numbers: numbers % 13) if by_width else None
     epoch = steps(order, 3, 0, widths)
-    shares = [[rank_slice(step, rank, ranks).samples.tolist() for step in epoch] for rank in range(ranks)]
-    assert all(len(share) == len(order) and all(0 < len(one) <= batch for one in share) for share in shares)
+    shares = [first_epoch(one) if len(one) else [] for one in own]
+    assert [(len(share), sum(map(len, share))) for share in shares] == [(len(one), one.samples) for one in own]
+    assert all(0 < len(one) <= batch for share in shares for one in share)
+    assert not kind or all(len(share) == len(order) for share in shares)
     seen = sorted(sample for share in shares for one in share for sample in one)
     if drop:
         assert len(seen) == len(set(seen)) == count - count % whole
@@ -55,14 +64,14 @@ def test_an_epoch_is_exact(count, batch, ranks, drop, kind, size, by_width, more
 def test_a_mix_gives_each_member_its_share_evenly(members, length, kind):
     counts, weights = zip(*members, strict=True)
     assume(any(weights))
-    shares = apportion(length, weights)
-    assert all(abs(share - length * weight / sum(weights)) <= 1 for share, weight in zip(shares, weights, strict=True))
-    order, seen = Order(counts, tuple(shares), 16, False, kind, 0, 1500), Counter()
-    for epoch in range(3):
+    fractions = None if has_whole_shares(length, weights) else weights
+    order, seen = Order(counts, tuple(apportion(length, weights)), 16, False, kind, 0, 1500, fractions), Counter()
+    for epoch in range(5):
         seen.update(sample for step in samples(order, epoch) for sample in step)
-        for first, count, share in zip(np.cumsum([0, *counts]), counts, shares, strict=False):
+        assert seen.total() == length * (epoch + 1)
+        for first, count, weight in zip(np.cumsum([0, *counts]), counts, weights, strict=False):
             times = [seen[sample] for sample in range(first, first + count)]
-            assert sum(times) == share * (epoch + 1)
+            assert abs(sum(times) - seen.total() * weight / sum(weights)) <= (1.5 if weight else 0)
             assert max(times) - min(times) <= 1
 
 

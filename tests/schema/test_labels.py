@@ -45,8 +45,8 @@ def test_unknown_characters_are_refused_stripped_or_skipped(dataset):
     with pytest.raises(LabelError, match=r"'G' in 'Gate'.*d0/0\.jpg"):
         shardkit.open(out, alphabet=LOWER).batches(2)
     loader, texts, batch = epoch(shardkit.open(out, alphabet=LOWER, fold_case=True, unknown="strip"))
-    assert list(texts.values()) == ["gate", "no7", "aa", "", "", "bookkeeper"]
-    assert (loader.stripped, loader.left_out) == ({".": 1, "!": 1, "ß": 1, "字": 1}, {})
+    assert list(texts.values()) == ["gate", "no7", "aa", "", "bookkeeper"]  # one was empty as it was stored
+    assert (loader.stripped, loader.left_out) == ({".": 1, "!": 1, "ß": 1, "字": 1}, {"empty": 1})
     assert batch["label"][2].tolist() == [10, 10] + [36] * 8
     loader, texts, _ = epoch(shardkit.open(out, alphabet=LOWER, fold_case=True, unknown="skip"))
     assert (texts, loader.left_out) == ({0: "gate", 2: "aa", 4: "", 5: "bookkeeper"}, {"unknown": 2})

@@ -1,0 +1,70 @@
+"""What a transform is given, what it may return, and how the keys that it adds become part of a batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.loading.geometry import as_image
+from shardkit.runtime.arrays import Array
+from shardkit.schema.field import FileField
+
+INPUT_KEYS = frozenset({"image", "text", "index", "source", "epoch"})  # and a file field's, such as "mask"
+
+
+class TransformInput(dict[str, Any]):
+    """A sample as a transform sees it: `sample["image"]` or `sample.image`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def sample_generators(keys: list[int]) -> Iterator[np.random.Generator]:
+    """Yield a generator for each key. It is one object, since setting a key costs a twentieth of making another."""
+    bits = np.random.Philox(key=0)
+    rng = np.random.Generator(bits)
+    state: Any = bits.state | {"state": {"counter": [0] * 4, "key": [0, 0]}, "buffer": [0] * 4}  # lists are faster
+    for key in keys:
+        state["state"]["key"][0] = key
+        bits.state = state
+        yield rng
+
+
+def checked_image(result: Any, channels: int, dtype: Any, fields: list[FileField]) -> Array:
+    """Return the image in what a transform has returned. `dtype` is that of the batch's earlier images, if any."""
+    has_image = isinstance(result, (dict, Mapping)) and "image" in result
+    if not has_image or (fields and any(field.file not in result for field in fields)):
+        wanted = " and ".join(["image", *(field.file for field in fields)])
+        raise UsageError(f"a transform returns the sample, with its {wanted}; got {type(result).__name__}")
+    image = as_image(np.asarray(result["image"]))
+    if image.shape[2] != channels or (dtype is not None and image.dtype != dtype):
+        expected = image.dtype if dtype is None else dtype
+        raise UsageError(f"expected {channels} channels of {expected}; got {image.shape[2]} of {image.dtype}")
+    return image
+
+
+def added_value(value: Any) -> Any:
+    """Return numbers as an array of their own, and anything else as it is."""
+    if not isinstance(value, str):
+        with suppress(ValueError, TypeError):  # such as lists of unequal lengths
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                return array.copy()
+    return value
+
+
+def stacked(values: list[Any]) -> Array | list[Any]:
+    """Stack some samples' values if they are arrays of one shape. No padding is made up for others."""
+    if not all(isinstance(value, np.ndarray) and value.dtype.kind in "biuf" for value in values):
+        return values
+    if len({value.shape for value in values}) == 1:
+        return np.array(values)
+    dtype = np.result_type(*{value.dtype for value in values if value.size} or [np.int64])  # NumPy takes [] for floats
+    return [value.astype(dtype, copy=False) for value in values]
