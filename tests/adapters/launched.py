@@ -205,20 +205,24 @@ def accelerate():
 
 def hugging_face():
     import torch
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Model(torch.nn.Module):
         def __init__(self, run):
             super().__init__()
             self.run, self.layer = run, torch.nn.Conv2d(1, 1, 1)
 
-        def forward(self, image, index, draw):
+        def forward(self, image, label, index, draw):
             if self.training:
                 note(self.run, int(self.state().epoch + 1e-6), {"index": index, "draw": draw})
             return {"loss": self.layer(image / 255).mean(), "logits": index}
 
+    class SetEpoch(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **others):
+            samples.set_epoch(int(state.epoch or 0))
+
     join(int(os.environ["RANK"]))
-    for run, step in ("unbroken", None), ("end-of-epoch", 13), ("mid-epoch", MID_EPOCH):
+    for run, step in ("unbroken", None), ("end-of-epoch", 13), ("mid-epoch", MID_EPOCH), ("no callback", MID_EPOCH):
         samples, model = train.torch_dataset(**SAMPLES), Model(run)
         arguments = TrainingArguments(
             FOLDER / run,
@@ -232,6 +236,8 @@ def hugging_face():
         )
         trainer = Trainer(model, arguments, samples.collate, samples, val.torch_dataset(**SAMPLES))
         model.state = lambda trainer=trainer: trainer.state
+        if run != "no callback":
+            trainer.add_callback(SetEpoch())
         trainer.train(step and str(FOLDER / "unbroken" / f"checkpoint-{step}"))
 
     def gathered(results):

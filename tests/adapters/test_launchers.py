@@ -113,6 +113,9 @@ def test_two_ranks_train_resume_and_evaluate_exactly(case, splits, tmp_path):
     for rank in ranks:
         for run, left in steps_left.items():
             assert rank["runs"][run] == rank["runs"]["unbroken"][-left:], run
+        if plain := rank["runs"].get("no callback"):  # the same samples, and fresh random numbers
+            assert [step[:2] for step in plain] == [step[:2] for step in rank["runs"]["mid-epoch"]]
+            assert len({draw for _, _, own in plain for draw in own}) == 4 * len(plain)
         if trainer in ("accelerate", "hugging_face"):
             assert rank["gathered"] == list(range(VAL))
     if trainer != "hugging_face":
