@@ -36,9 +36,16 @@ def _added_spec(name: str, examples: list[Batch], count: int | None, batch_size:
     )
 
 
-def _to_spec(added: dict[str, Any], name: str, value: Any) -> Any:
+def _to_spec(built_in: set[str], added: dict[str, Any], name: str, value: Any) -> Any:
     """TensorFlow would cast an added value to the type that it expects, whatever that loses."""
-    if (spec := added.get(name)) is None or spec.dtype == tf.string:
+    if name in built_in:
+        return as_numpy(name, value)
+    if name not in added or (isinstance(value, list) and any(one is None for one in value)):
+        raise TransformError(
+            f"the transform adds {name!r} to some samples only, and tf.data needs it in all. "
+            "To leave it out, name the others in fields=."
+        )
+    if (spec := added[name]).dtype == tf.string:
         return as_numpy(name, value)
     is_ragged, dtype = isinstance(spec, tf.RaggedTensorSpec), spec.dtype.as_numpy_dtype
     array = np.concatenate(list(value)) if is_ragged else as_numpy(name, value)
@@ -81,7 +88,7 @@ class TensorFlowLoader(Loader):
             self._added = {name: _added_spec(name, added, count, self.options.batch_size) for name in names}
 
     def converter(self) -> Convert:
-        return partial(_to_spec, self._added) if self._added else as_numpy
+        return partial(_to_spec, set(self._tensors), self._added) if self.options.transform else as_numpy
 
     @property
     def signature(self) -> Any:

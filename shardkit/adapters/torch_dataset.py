@@ -146,14 +146,15 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
             batch = self.decoder(request)
         return {name: as_tensor(self.decoder.specs, None, name, value) for name, value in batch.items()}
 
-    def __getitems__(self, indices: Iterable[SupportsIndex]) -> Fetched:
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> Sequence[Any]:
         """Fetch a batch's samples together. A DataLoader calls this."""
         self._prepare_in_worker()
         numbers, (height, width) = self._numbers(indices), self.view.shape
         # The caller may have a way of its own to batch what ours refuses to.
         fit_together = height and (width or not self.decoder.refuses_padding) and len(numbers)
         groups = [numbers] if fit_together else numbers.reshape(-1, 1)
-        return Fetched(self, list(map(self._build, groups)))
+        fetched = Fetched(self, list(map(self._build, groups)))
+        return list(fetched) if isinstance(self.options.fields, str) else fetched  # `torch.stack` takes only a list
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         return self.__getitems__([index])[0]

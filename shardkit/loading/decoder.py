@@ -279,7 +279,7 @@ class Decoder:
         return made, added
 
     def _free_name(self, name: str) -> str:
-        if name in self.specs:
+        if name in self.specs or (name in self.offered and name not in _ON_REQUEST):
             raise UsageError(
                 f"{name!r} is made from the text and the image that the transform returns. "
                 "Change those, or add the value under another name."

@@ -153,3 +153,44 @@ torch.distributed.destroy_process_group()
         result, log = process.communicate()
         assert result.endswith("True\n")
         assert log.count("pass rank=0, world_size=1") == 1
+
+
+@pytest.mark.parametrize("batch_size", [10, 20, 28])
+def test_a_checkpoint_is_exact_with_a_dataset_function(tf, data, tmp_path, batch_size):
+    import keras
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+    def fit(seen, *more):
+        made = []
+
+        def build(context):
+            made.append(data.tf_dataset(batch_size, rank=0, world_size=context.num_input_pipelines, **FIT))
+            return made[0].prefetch(2)
+
+        distributed = strategy.distribute_datasets_from_function(build)
+        with strategy.scope():
+            model = recorder(tf, seen)
+        callbacks = [shardkit.KerasCheckpoint(made[0], tmp_path, every=2), *more]
+        model.fit(distributed, epochs=2, verbose=0, shuffle=False, callbacks=callbacks)
+        return model
+
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        fit(seen, keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (batch - 3)))
+    assert len(seen) == 8
+    assert np.isfinite(fit(seen).get_weights()[0]).all()
+    assert sorted(index for step in seen for index in step) == sorted([*range(300)] * 2)
+
+
+def test_short_tf_passes_move_on(tf, data):
+    dataset = data.tf_dataset(10, size=(8, 8))
+    assert len({repr(tf_indices(dataset.take(5))) for _ in range(6)}) == 5
+
+
+def test_a_custom_loop_has_an_exact_position_behind_a_prefetch(tf, data):
+    options = {"size": (8, 8), "fields": ("index", "position")}
+    dataset, again = data.tf_dataset(10, **options), data.tf_dataset(10, **options)
+    batches = list(dataset.repeat(2).prefetch(9))
+    again.load_state_dict(dataset.state_dict(after=batches[33][1]))
+    assert [index.numpy().tolist() for index, _ in again] == [index.numpy().tolist() for index, _ in batches[34:]]

@@ -5,9 +5,11 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 
 import shardkit
+from helpers import write
 from shardkit.errors import DatasetError
 
 
@@ -92,3 +94,17 @@ def test_a_shard_that_is_cut_during_an_epoch(copy):
         for step, _ in enumerate(data.batches(1, size=(8, 8), workers=1)):
             if not step:
                 os.truncate(shard, 0)
+
+
+@pytest.mark.parametrize("store", ["original", "raw", "png"])
+def test_a_sample_decodes_to_the_loaders_pixels(corpus, tmp_path, out, store):
+    write(corpus.listing(tmp_path / "m.txt", corpus.rows[:12]), out, root=corpus.root, store=store)
+    data = shardkit.open(out)
+    loaders = data.batches(1, shuffle=False, channels=3), data.batches(1, shuffle=False, size=(8, 20), channels=1)
+    for sample, full, small in zip(data, *loaders, strict=True):
+        assert sample.array().shape == (sample.height, sample.width, sample.channels)
+        assert sample.array().flags.writeable
+        assert np.array_equal(sample.array(3), full["image"][0])
+        assert np.array_equal(sample.pil().convert("RGB"), full["image"][0])
+        image = pickle.loads(pickle.dumps(sample)).image
+        assert np.array_equal(shardkit.preprocess(image, (8, 20), 1), small["image"][0])

@@ -46,3 +46,19 @@ def test_a_mix_takes_the_given_alphabet_and_refuses_two(dataset):
         shardkit.mix([shardkit.open(out), given_one]).batches(1)
     with pytest.raises(UsageError, match="different alphabets"):
         shardkit.mix([shardkit.open(out, alphabet="abB"), given_one])
+
+
+def test_default_weights_go_by_the_samples_that_a_filter_leaves(dataset):
+    mixed = shardkit.mix([shardkit.open(dataset(["a"] * 20, "a")), shardkit.open(dataset(["a", "too long"] * 10, "b"))])
+    for shuffle in True, False:
+        [(sources, own)] = mixed.batches(99, max_label_length=3, shuffle=shuffle, fields=("source", "index"))
+        assert sorted(zip(sources, own, strict=True)) == [(0, n) for n in range(20)] + [(1, n) for n in range(0, 20, 2)]
+
+
+def test_a_small_share_adds_up_across_epochs(data):
+    mixed = shardkit.mix([data, data], weights=[99.6, 0.4], samples_per_epoch=100)
+    loader = mixed.batches(30, fields="source")
+    assert sum(sources.sum() for _ in range(50) for sources in loader) == 20
+    with pytest.raises(UsageError, match="weights"):
+        other = shardkit.mix([data, data], weights=[99.7, 0.3], samples_per_epoch=100)
+        other.batches(30, fields="source").load_state_dict(loader.state_dict())

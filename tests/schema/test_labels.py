@@ -1,6 +1,7 @@
 """Text and classes as ids: alphabets, unknown characters and limits on length."""
 
 import pickle
+import unicodedata
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import given, strategies as st
 import shardkit
 from helpers import GOOD_IMAGES, LOWER, WORDS
 from shardkit import Alphabet
-from shardkit.errors import LabelError
+from shardkit.errors import LabelError, UsageError
+from shardkit.schema.spelling import FORMS, normalised_characters
 
 
 def epoch(data, **options):
@@ -98,3 +100,74 @@ def test_a_repeated_character_takes_a_time_step_more(write_images, out):
 def test_an_alphabet_in_a_checkpoint_of_the_first_release_loads():
     pickled = b"cshardkit.alphabet\nAlphabet\n)\x81(dVcharacters\nVabc\nsVblank\nVlast\nsb."
     assert pickle.loads(pickled) == Alphabet("abc", blank="last")
+
+
+CAFE = ["Caf\u00e9", "Cafe\u0301"]
+
+
+@pytest.mark.parametrize("unknown", ["strip", "skip", "error"])
+@pytest.mark.parametrize(("alphabet", "expected"), [("Cafe\u00e9", CAFE[0]), ("Cafe\u0301", CAFE[1])])
+def test_a_label_is_spelled_as_the_alphabet_spells_it(dataset, alphabet, expected, unknown):
+    data = shardkit.open(dataset(CAFE), alphabet=alphabet, unknown=unknown)
+    assert epoch(data, max_label_length=len(expected))[1] == {0: expected, 1: expected}
+
+
+def test_both_spellings_are_stripped_alike_and_kept_by_default(dataset):
+    out = dataset(CAFE)
+    assert epoch(shardkit.open(out, alphabet=LOWER, fold_case=True, unknown="strip"))[1] == {0: "caf", 1: "caf"}
+    assert list(epoch(shardkit.open(out))[1].values()) == CAFE
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])
+def test_normalize_gives_one_form_and_an_alphabet_for_it(dataset, form):
+    texts = ["Cafe\u0301", "\ufb01\uff21", "Vi\u00ea\u0323t", "\u1112\u1161\u11ab", "\uff76\uff9e", "\u00c5"]
+    data = shardkit.open(dataset(texts), normalize=form)
+    assert list(epoch(data)[1].values()) == [unicodedata.normalize(form, text) for text in texts]
+    assert [sample.text for sample in data] == texts
+
+
+@given(
+    st.text(
+        "aeoA\u00ea\u01a1\u0301\u0302\u0323\u031b\u0345\u03b1\u0b47\u0b3e\u1100\u1161\u11a8\uac00\ufb01", max_size=8
+    ),
+    st.sampled_from(FORMS),
+)
+def test_the_normalised_alphabet_has_every_character_and_keeps_its_ids(text, form):
+    stored = "".join(sorted(set(text)))
+    characters = normalised_characters(stored, form)
+    assert set(unicodedata.normalize(form, text)) <= set(characters)
+    assert normalised_characters(stored + "u\u0308", form).startswith(characters)
+
+
+@pytest.mark.parametrize("alphabet", [Alphabet("abc"), Alphabet("abc", "last")])
+def test_a_batch_is_decoded_with_the_probabilities_that_ctc_gives(alphabet):
+    import torch
+
+    logits = 3 * torch.randn(40, 9, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    lengths = torch.arange(40) % 9 + 1
+    texts = [alphabet.decode_ctc(frames[:length]) for frames, length in zip(logits, lengths, strict=True)]
+    assert alphabet.decode_ctc(logits, lengths) == alphabet.decode_ctc(logits.argmax(2), lengths) == texts
+    ids, counts = torch.tensor(alphabet.encode("".join(texts))), torch.tensor(list(map(len, texts)))
+    log_probabilities = logits.detach().log_softmax(2)
+    losses = torch.nn.functional.ctc_loss(
+        log_probabilities.transpose(0, 1), ids, lengths, counts, alphabet.blank_id, "none"
+    )
+    for scores in logits, log_probabilities, log_probabilities.exp().numpy():
+        read, confidences = alphabet.decode_ctc(scores, lengths, confidence=True)
+        assert (read, confidences) == (texts, pytest.approx((-losses).exp().numpy(), rel=1e-4))
+    assert alphabet.decode_ctc(logits[8], confidence=True) == (texts[8], pytest.approx(confidences[8]))
+
+
+def test_frames_that_could_be_misread_are_refused():
+    alphabet, ids = Alphabet("ab"), np.array([[1, 0, 1], [2, 2, 0]])
+    assert alphabet.decode_ctc(ids, [3, 3]) == ["aa", "b"]
+    assert alphabet.decode_ctc(np.eye(3, dtype=int)) == alphabet.decode_ctc(np.int8(np.eye(3) * 90 - 40)) == "ab"
+    assert alphabet.decode_ctc([]) == ""
+    for call, message in (
+        (lambda: alphabet.decode_ctc(ids), "lengths="),
+        (lambda: alphabet.decode_ctc(np.zeros((5, 2, 3)), [5, 5]), "batch comes first"),
+        (lambda: alphabet.decode_ctc(np.zeros((2, 3, 5))), r"\(batch, steps, 3\)"),
+        (lambda: alphabet.decode_ctc([1, 2], confidence=True), "needs the scores"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            call()

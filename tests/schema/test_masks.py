@@ -99,6 +99,7 @@ def test_masks_are_never_resampled_smoothly(tmp_path, out, format, tf):
     for loader in *loaders, shardkit.open(tmp_path / "small").batches(3, fields="mask"):
         assert np.array_equal(next(iter(loader))[2], expected)
     assert np.array_equal(Image.open(io.BytesIO(data[0].mask)), CLASSES * 100)
+    assert np.array_equal(data[0].mask_array(), CLASSES * 100)
 
 
 def test_masks_go_through_the_transform(tmp_path, out):
