@@ -19,12 +19,16 @@ name, folder = sys.argv[1:3]
 HEIGHT, WIDTH, CHANNELS, BATCH, EPOCHS = map(int, sys.argv[3:])
 
 
-def ours(method: str):
+def ours(method: str, **options):
     import shardkit
 
     data = shardkit.open(folder)
     fields = ("image", "text", "label") if data.alphabet else ("image", "mask")
-    return getattr(data, method)(BATCH, size=(HEIGHT, WIDTH), channels=CHANNELS, fields=fields)
+    options |= {"size": (HEIGHT, WIDTH), "channels": CHANNELS, "fields": fields}
+    if method == "torch_dataset":
+        samples = data.torch_dataset(**options)
+        return data_loader(samples, samples.collate, shuffle=True)
+    return getattr(data, method)(BATCH, **options)
 
 
 def tf_data(is_raw: bool = False, is_batched: bool = True, label: str = "image/text"):
@@ -76,7 +80,7 @@ def collate(samples):
     ]
 
 
-def data_loader(dataset, **options):
+def data_loader(dataset, collate=collate, **options):
     from torch.utils.data import DataLoader
 
     cv2.setNumThreads(0)
@@ -130,6 +134,9 @@ LOADERS = {
     "tf-masks": (["tensorflow"], lambda: tf_data(is_batched=False, label="image/segmentation/class/encoded")),
     "batches": ([], lambda: ours("batches")),
     "torch_loader": (["torch"], lambda: ours("torch_loader")),
+    "torch_dataset": (["torch"], lambda: ours("torch_dataset")),
+    "blocks": ([], lambda: ours("batches", shuffle="blocks")),
+    "short-blocks": ([], lambda: ours("batches", shuffle="short-blocks")),
     "tf_dataset": (["tensorflow"], lambda: ours("tf_dataset")),
     "tf-tuned": (["tensorflow"], tf_data),
     "tf-fixed": (["tensorflow"], tf_data),

@@ -3,6 +3,10 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from bench import read_bounds as strains
 from bench.harness import SHARDKIT, Bench, files_of, peer, run, warm
 from bench.remote import far_store
 
@@ -11,7 +15,8 @@ CORPORA = dict.fromkeys(("real", "crops"), (300_000, 32, 100, 1, 1))
 CORPORA |= {"lines": (100_000, 32, 280, 3, 1), "photos": (5000, 224, 224, 3, 3)}
 CORPORA |= {"png": (100_000, 32, 100, 1, 2), "masks": (5000, 224, 224, 3, 2), "few-words": (10_000, 48, 160, 1, 10)}
 METHODS = ("tf_dataset", "torch_loader", "batches")
-TITLES = {name: f"`{name}`" for name in METHODS} | {
+BLOCKS = ("short-blocks", "blocks")
+TITLES = {name: f"`{name}`" for name in (*METHODS, "torch_dataset")} | {
     "tf-tuned": "tuned tf.data",
     "tf-fixed": "tuned tf.data, a call for each core",
     "tf-plain": "tf.data, record by record",
@@ -62,11 +67,11 @@ def _race(bench: Bench, kind: str, *entries: str, note: str = "") -> None:
 
 def read(bench: Bench) -> None:
     for kind in bench.crops:
-        _race(bench, kind, *METHODS, "tf-tuned", "lmdb", "litdata", "webdataset")
+        _race(bench, kind, *METHODS, "torch_dataset", "tf-tuned", "lmdb", "litdata", "webdataset")
 
 
 def read_small(bench: Bench) -> None:
-    _race(bench, "few-words", *METHODS, "tf-tuned", "tf-fixed", "lmdb", note=" at 48x160")
+    _race(bench, "few-words", *METHODS, "torch_dataset", "tf-tuned", "tf-fixed", "lmdb", note=" at 48x160")
 
 
 def read_kinds(bench: Bench) -> None:
@@ -88,11 +93,11 @@ def read_raw(bench: Bench) -> None:
 
 
 def read_lines(bench: Bench) -> None:
-    _race(bench, "lines", *METHODS, "tf-tuned", "tf-fixed", "lmdb")
+    _race(bench, "lines", *METHODS, "torch_dataset", "tf-tuned", "tf-fixed", "lmdb")
 
 
 def read_photos(bench: Bench) -> None:
-    _race(bench, "photos", *METHODS, "tf-tuned", "tf-plain", "lmdb")
+    _race(bench, "photos", *METHODS, "torch_dataset", "tf-tuned", "tf-plain", "lmdb")
     _race(bench, "photos", "tf_dataset:jpeg", "tf-tuned:jpeg", note=", stored at 224x224")
 
 
@@ -125,4 +130,32 @@ def read_memory(bench: Bench) -> None:
     print(f"- `tf_dataset`: {run(peer('read_probes', 'memory', 'tf_dataset', folder))}", end="", flush=True)
 
 
+def read_bucket(bench: Bench) -> None:
+    """The order for shards that were not shuffled when they were written, against that for the others."""
+    for kind in bench.crops[0], "photos":
+        _cache(folder := stored(bench, kind, "tfrecord"))
+        _, *shape, epochs = CORPORA[kind]
+        with far_store(folder):
+            commands = {name: peer("read_peers", name, "s3://data", *shape, 256, epochs) for name in BLOCKS}
+            contenders = {name: partial(lambda command: float(run(command)), own) for name, own in commands.items()}
+            bench.race(f"Read `{kind}` from S3, 20 ms away", "samples/s", contenders)
+
+
+def read_bounds(bench: Bench) -> None:
+    print("\n| Input | Largest batch | Peak | Bound |\n|---|---|---|---|")
+    for case, (images, _, _) in strains.CASES.items():
+        bench.clear()
+        bench.out.mkdir()
+        with open(bench.out / "list.txt", "w") as manifest:
+            for number, (count, height, width, is_noise) in enumerate(images):
+                pixels = np.random.default_rng(0).integers(0, 256 if is_noise else 1, (height, width, 3), np.uint8)
+                Image.fromarray(pixels).save(bench.out / f"{number}.jpg", quality=95)
+                manifest.write(f"{number}.jpg\tx\n" * count)
+        run([*SHARDKIT, "write", bench.out / "list.txt", folder := bench.out / "data", "--no-shuffle"])
+        print(run(peer("read_bounds", case, folder)), end="", flush=True)
+    with far_store(folder):
+        print(run(peer("read_bounds", case, "s3://data")), end="", flush=True)
+
+
 SUITES = [read, read_small, read_kinds, read_raw, read_lines, read_photos, batch_size, waiting, read_memory]
+SUITES += [read_bucket, read_bounds]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 Races = dict[str, dict[str, float]]
-_OURS = re.compile("shardkit|tf_dataset|torch_loader|`batches`")
+_OURS = re.compile("shardkit|tf_dataset|torch_loader|torch_dataset|`batches`")
 
 
 def _compared(races: Races) -> Iterator[tuple[str, dict[str, float], dict[str, float]]]:

@@ -86,8 +86,9 @@ def decode(
 
 def scaled_width(height: Array | int, width: Array | int, target_height: int) -> Array:
     """Return the width that keeps the aspect ratio at another height."""
-    widths: Array = (2 * np.asarray(width, np.int64) * target_height + height) // (2 * np.asarray(height, np.int64))
-    return widths.clip(min=1)
+    widths = (2 * np.asarray(width, np.int64) * target_height + height) // (2 * np.asarray(height, np.int64))
+    at_least_one: Array = np.maximum(widths, 1)
+    return at_least_one
 
 
 def resize_into(pixels: Array, target: Array) -> None:

@@ -96,7 +96,7 @@ class Decoder:
     def prepare_in_worker(self) -> None:
         for reader in self._worth_mapping:
             reader.map_into_memory()
-        self.generators = Generators.of_worker(self.transform)
+        self.generators = Generators(self.transform)
 
     @property
     def refuses_padding(self) -> bool:
@@ -169,7 +169,8 @@ class Decoder:
         return by_group(sources, function)
 
     def _normalise(self, field: int, cells: list[str], split: int, positions: Array) -> list[str]:
-        return self.schemas[split].fields[field].normalise(pick(cells, positions.tolist()))
+        own = cells if len(positions) == len(cells) else pick(cells, positions.tolist())
+        return self.schemas[split].fields[field].normalise(own)
 
     def _read(self, request: BatchRequest, piece: slice, stopwatch: Stopwatch) -> Files:
         stopwatch.enter(READ)
@@ -182,13 +183,16 @@ class Decoder:
         stopwatch.enter(DECODE)
         return self.readers[0].files(entries, records)
 
-    def _decode(self, request: BatchRequest, piece: slice, files: Files) -> dict[str, Iterator[Array]]:
+    def _decode_images(self, request: BatchRequest, piece: slice, files: Files) -> Iterator[Array]:
         """Each file is decoded only when it is asked for, so that it is resized while it is in the CPU's cache."""
         shapes = (request.entries[name][piece].tolist() for name in ("format", "height", "width"))
         white_levels = pick(self.white_levels, request.sources[piece].tolist())
-        decoded = {field.file: map(field.decode, files[field.file]) for field in self.schema.file_fields}
-        decoded["image"] = map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels)
-        return {name: _naming_failures(arrays, piece.start) for name, arrays in decoded.items()}
+        images = map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels)
+        return _naming_failures(images, piece.start)
+
+    def _decode_fields(self, piece: slice, files: Files) -> dict[str, Iterator[Array]]:
+        fields = self.schema.file_fields
+        return {field.file: _naming_failures(map(field.decode, files[field.file]), piece.start) for field in fields}
 
     def _blank(self, heights: Array, widths: Array, dtype: Any, allocate: Allocate) -> tuple[Canvas, Batch]:
         """Return the arrays that are drawn into: the images, and the fields that follow their geometry."""
@@ -211,10 +215,9 @@ class Decoder:
         canvas, batch = self._blank(entries["height"], entries["width"], np.uint8, allocate)
         for piece in slices_by_size(entries["length"], _READ_BYTES):
             files = self._read(request, piece, stopwatch)
-            decoded = self._decode(request, piece, files)
             if not canvas.copy_raw(files["image"], entries[piece], piece.start):
-                canvas.draw(decoded["image"], piece.start)
-            self._draw_fields(batch, piece, decoded)
+                canvas.draw(self._decode_images(request, piece, files), piece.start)
+            self._draw_fields(batch, piece, self._decode_fields(piece, files))
         return batch
 
     def _draw_transformed(self, made: dict[str, list[Array]], allocate: Allocate) -> Batch:
@@ -231,8 +234,9 @@ class Decoder:
         indices, sources, epoch = request.indices.tolist(), request.sources.tolist(), request.epoch
         texts, paths = cells["label"], cells.get("path")
         for piece in slices_by_size(request.entries["length"], _READ_BYTES):
-            decoded = self._decode(request, piece, self._read(request, piece, stopwatch))
-            for at, image in enumerate(decoded.pop("image"), piece.start):
+            files = self._read(request, piece, stopwatch)
+            decoded = self._decode_fields(piece, files)
+            for at, image in enumerate(self._decode_images(request, piece, files), piece.start):
                 image = image if image.flags.writeable else image.copy()
                 sample = TransformInput(image=image, text=texts[at], index=indices[at], source=sources[at], epoch=epoch)
                 for name, arrays in decoded.items():
@@ -275,7 +279,9 @@ class Decoder:
                             added[self._free_name(name)][at] = added_value(result[name])
             except Exception as error:
                 raise TransformFailure(at, traceback.format_exc(), error) from None
-            dtype = image.dtype
+            if dtype is None:
+                dtype = image.dtype
+                self.generators.seed_late_ones(keys[0])
         return made, added
 
     def _free_name(self, name: str) -> str:

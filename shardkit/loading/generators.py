@@ -9,15 +9,15 @@ import random
 import sys
 import sysconfig
 from collections.abc import Iterator
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import cv2
 import numpy as np
 
-from shardkit.runtime.arrays import scramble
-
 _PLAIN = {str, bytes, int, float, bool, type(None), np.ndarray}
+_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one batch, so that they differ in their low bits too
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -30,10 +30,13 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _used_by(function: FunctionType) -> list[Any]:
     """Return the global values that a function names, also by way of modules, as in `settings.rng`."""
-    names, namespaces, values = list(_names_in(function.__code__)), [function.__globals__], []
+    names, values = list(_names_in(function.__code__)), []
+    namespaces = [function.__globals__, sys.modules]  # the second for what it imports itself
+    cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
+    namespaces += [vars(value) for value in cells if issubclass(type(value), ModuleType)]
     for namespace in namespaces:
         for value in (namespace[name] for name in names if name in namespace):
-            if not isinstance(value, ModuleType):
+            if not issubclass(type(value), ModuleType):
                 values.append(value)
             elif not any(vars(value) is known for known in namespaces):
                 namespaces.append(vars(value))
@@ -81,26 +84,35 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 class Generators:
-    """Those that may be seeded. In the caller's own process there are none, as the training loop may draw from them."""
+    """Seeds those of a worker's transform. In the caller's own process, the training loop may be drawing from them."""
 
-    def __init__(self) -> None:
-        self._found: list[Any] = []
+    def __init__(self, transform_in_worker: object = None) -> None:
+        self._transform, self._found = transform_in_worker, dict[int, Any]()
+        self._has_run = transform_in_worker is None
+        if transform_in_worker is not None:
+            self._search()
 
-    @classmethod
-    def of_worker(cls, transform: object) -> "Generators":
-        """Return the transform's own generators, and the global ones of Python, NumPy and torch."""
-        generators, kinds = cls(), [random.Random, np.random.RandomState, np.random.BitGenerator]
-        if transform is not None:
-            generators._found += [random, np.random]
-            if torch := sys.modules.get("torch"):
-                generators._found.append(torch.default_generator)
-                kinds.append(torch.Generator)
-            generators._found += _find(transform, tuple(kinds))
-        return generators
+    def _search(self) -> None:
+        """Find the transform's own generators, and the global ones of Python, NumPy and torch."""
+        found: list[Any] = [random, np.random]
+        kinds = [random.Random, np.random.RandomState, np.random.BitGenerator]
+        if torch := sys.modules.get("torch"):
+            found.append(torch.default_generator)
+            kinds.append(torch.Generator)
+        found += _find(self._transform, tuple(kinds))
+        self._found |= {id(generator): generator for generator in found}
+
+    def _seed_from(self, first: int, key: int) -> None:
+        for number, generator in islice(enumerate(self._found.values()), first, None):
+            _seed(generator, (key + number * _STRIDE) % 2**64)
 
     def seed(self, key: int) -> None:
         cv2.setRNGSeed(key % 2**31)  # OpenCV's starts from one fixed seed in every thread
-        if self._found:
-            seeds = scramble(np.arange(len(self._found)), key).tolist()
-            for generator, seed in zip(self._found, seeds, strict=True):
-                _seed(generator, seed)
+        self._seed_from(0, key)
+
+    def seed_late_ones(self, key: int) -> None:
+        """Seed those that the transform has made or imported in its first call."""
+        if not self._has_run:
+            self._has_run, known = True, len(self._found)
+            self._search()
+            self._seed_from(known, key)

@@ -53,8 +53,9 @@ class Geometry:
         if self.size is None:
             return widths
         if self.size[1]:
-            return np.full(np.shape(widths), self.size[1])
-        return pixels.scaled_width(heights, widths, self.size[0]).clip(max=self._widest)
+            return np.full(len(widths), self.size[1])
+        squeezed: Array = np.minimum(pixels.scaled_width(heights, widths, self.size[0]), self._widest)
+        return squeezed
 
     def height(self, heights: Array) -> int:
         if self.size is None and heights.min() != heights.max():

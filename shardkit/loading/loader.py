@@ -99,11 +99,11 @@ class Loader:
         trained on as `after`.
         """
         if after is None:
-            return self.sampler.state(self.sampler.position.consumed)
+            return self.sampler.state(*self.sampler.position.consumed)
         positions = np.asarray(after.tolist() if hasattr(after, "tolist") else after)
         if positions.shape[-1:] != (2,) or positions.dtype.kind != "i" or not positions.size:
             raise UsageError('after takes the field "position" of a batch, as with fields=("image", "position")')
-        return self.sampler.state(Cursor(*positions.reshape(-1, 2)[-1].tolist()))
+        return self.sampler.state(*positions.reshape(-1, 2)[-1].tolist())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position, on any number of ranks with the same global batch."""
@@ -181,7 +181,7 @@ class Loader:
                     while batches:
                         left -= 1
                         if not left:
-                            self._park((current.order, Cursor(current.start.epoch + 1, 0), pipeline))
+                            self._park((current.order, (current.start[0] + 1, 0), pipeline))
                         yield batches.pop()
         finally:
             if left:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from shardkit.errors import UsageError
 from shardkit.loading import ranks
@@ -18,9 +19,7 @@ SHORT_PASS = 8  # a pass that ends within this many batches may be just a look a
 _ALONE = "rank=0, world_size=1"
 
 
-class Cursor(NamedTuple):
-    epoch: int
-    step: int
+Cursor = tuple[int, int]  # epoch, step
 
 
 @dataclass
@@ -44,9 +43,9 @@ class Pass:
     has_placement: bool  # if not, a process group may yet start
     taken: int = 0
 
-    @property
+    @cached_property
     def steps(self) -> int:
-        return max(0, len(self.order) - self.start.step)
+        return max(0, len(self.order) - self.start[1])
 
     def count_batch(self) -> None:
         self.taken += 1
@@ -54,12 +53,12 @@ class Pass:
             self.finish()
             return
         position, (epoch, first) = self.position, self.start
-        position.consumed, position.was_short = Cursor(epoch, first + self.taken), self.taken <= SHORT_PASS
+        position.consumed, position.was_short = (epoch, first + self.taken), self.taken <= SHORT_PASS
         if self.follows_short_pass or not position.was_short:
-            position.start = Cursor(epoch + 1, 0)
+            position.start = (epoch + 1, 0)
 
     def finish(self) -> None:
-        self.position.start = self.position.consumed = Cursor(self.start.epoch + 1, 0)
+        self.position.start = self.position.consumed = (self.start[0] + 1, 0)
         self.position.was_short = False
 
 
@@ -108,7 +107,7 @@ class Sampler:
         self._view, self._options, self._order = view, options, _order_for_one_rank(view, options)
         self._placement: Placement | None = None
         self._announced: Placement | None = None
-        self.position = Position(Cursor(0, 0), Cursor(0, 0))
+        self.position = Position((0, 0), (0, 0))
         if options.world_size:
             self._placement = Placement(options.rank or 0, options.world_size)
         self.rank_order().check()
@@ -140,7 +139,7 @@ class Sampler:
         epoch, step = whole_number("epoch", epoch, 0), whole_number("start_step", step, 0)
         if step > len(order):
             raise UsageError(f"start_step counts within an epoch, which has {len(order):,} steps; got {step:,}")
-        return Cursor(epoch + 1, 0) if step and step == len(order) else Cursor(epoch, step)
+        return (epoch + 1, 0) if step and step == len(order) else (epoch, step)
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Set where the next pass starts."""
@@ -149,9 +148,9 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A position that was restored within that epoch stays."""
-        start = self.position.start
-        if epoch == start.epoch and start.step:
-            self.position = replace(self.position, consumed=start, was_short=False)
+        next_epoch, next_step = self.position.start
+        if epoch == next_epoch and next_step:
+            self.position = replace(self.position, consumed=self.position.start, was_short=False)
         else:
             self.seek(epoch)
 
@@ -170,11 +169,12 @@ class Sampler:
             "weights": order.weights and list(order.weights),
         }
 
-    def state(self, cursor: Cursor) -> dict[str, Any]:
-        order = self.rank_order(cursor.epoch)
-        if cursor.step and cursor.step == len(order.order):
-            return self.state(Cursor(cursor.epoch + 1, 0))
-        return cursor._asdict() | {name: value for name, value in self._identity(order).items() if value is not None}
+    def state(self, epoch: int, step: int) -> dict[str, Any]:
+        order = self.rank_order(epoch)
+        if step and step == len(order.order):
+            return self.state(epoch + 1, 0)
+        identity = {name: value for name, value in self._identity(order).items() if value is not None}
+        return {"epoch": epoch, "step": step, **identity}
 
     def _difference(self, state: Mapping[str, Any], order: Order) -> str | None:
         identity = self._identity(self._rank_order(order, None))
@@ -204,7 +204,7 @@ class Sampler:
                 )
         self._check_global_batch(global_batch := state.get("global_batch_size"))
         epoch, step = self._cursor(state["epoch"], state["step"], self._rank_order(order, global_batch).order)
-        cursor = Cursor(epoch, min(step, len(self._rank_order(self._order, global_batch).order)))
+        cursor = (epoch, min(step, len(self._rank_order(self._order, global_batch).order)))
         self.position = Position(cursor, cursor, global_batch=global_batch, old_orders=old_orders)
 
     def next_pass(self) -> Pass:
@@ -212,7 +212,7 @@ class Sampler:
         if self.position.global_batch:
             self._check_global_batch(self.position.global_batch)
         start = self._cursor(*self.position.start, self.rank_order().order)
-        order = self.rank_order(start.epoch)
+        order = self.rank_order(start[0])
         order.check()
         return Pass(order, start, self.position, self.position.was_short, has_placement=self._placement is not None)
 

@@ -1,7 +1,9 @@
 """What a transform is given, what it may return, and how the keys that it adds become part of a batch."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,17 @@ class TransformInput(dict[str, Any]):
         self[name] = value
 
 
+@lru_cache(maxsize=8)
+def _generator_of(thread: int) -> tuple[np.random.Generator, Any]:
+    """Return a generator, and a state for it that is held in lists, which are faster to set."""
+    bits = np.random.Philox(key=0)
+    return np.random.Generator(bits), {**bits.state, "state": {"counter": [0] * 4, "key": [0, 0]}, "buffer": [0] * 4}
+
+
 def sample_generators(keys: list[int]) -> Iterator[np.random.Generator]:
     """Yield a generator for each key. It is one object, since setting a key costs a twentieth of making another."""
-    bits = np.random.Philox(key=0)
-    rng = np.random.Generator(bits)
-    state: Any = bits.state | {"state": {"counter": [0] * 4, "key": [0, 0]}, "buffer": [0] * 4}  # lists are faster
+    rng, state = _generator_of(threading.get_ident())
+    bits = rng.bit_generator
     for key in keys:
         state["state"]["key"][0] = key
         bits.state = state

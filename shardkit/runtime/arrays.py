@@ -80,6 +80,8 @@ def split_by_size(values: Array, sizes: Array, limit: int) -> list[Array]:
 
 def slices_by_size(sizes: Array, limit: int) -> list[slice]:
     """Divide items into runs whose sizes add up to `limit` at most, but for an item that is larger by itself."""
+    if len(sizes) and sizes.sum() <= limit:
+        return [slice(0, len(sizes))]
     ends, runs, start = np.cumsum(sizes, dtype=np.int64), [], 0
     while start < len(ends):
         stop = max(start + 1, int(ends.searchsorted(ends[start] - int(sizes[start]) + limit, "right")))

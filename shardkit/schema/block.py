@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from shardkit.errors import Fault
 from shardkit.images.common import SHAPE, SHAPE_COLUMNS
 from shardkit.runtime.arrays import Array, bounds, code_points, lengths, pick, take_spans
+
+_FEW = 64  # texts, which a loop decodes sooner than NumPy has started
 
 
 def _is_storable(text: str) -> bool:
@@ -149,6 +151,8 @@ class PackedTexts:
         return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 
     def tolist(self) -> list[str]:
+        if len(self.sizes) <= _FEW:
+            return [str(self.data[start:stop], "utf-8") for start, stop in pairwise(self._edges.tolist())]
         # Decoding and splitting all at once is three times as fast as a loop. No stored text holds a NUL.
         separated = np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0)
         return separated.tobytes().decode().split("\0")[:-1]

@@ -219,7 +219,10 @@ class TextField(Field):
 
     def trim(self, batch: Batch) -> None:
         if "label" in batch:
-            longest = np.count_nonzero((batch["label"] != self.alphabet.blank_id).any(axis=0))
+            if "label_length" in batch:
+                longest = batch["label_length"].max()
+            else:
+                longest = np.count_nonzero((batch["label"] != self.alphabet.blank_id).any(axis=0))
             batch["label"] = batch["label"][:, : longest or 1].copy()
 
     def count(self, sidecar: Sidecar) -> Mapping[str, int]:

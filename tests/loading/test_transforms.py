@@ -92,15 +92,14 @@ def test_a_transform_may_reuse_its_arrays(data):
 def drawing():
     """Return a transform that draws in each usual way, with a seed wherever one can be given."""
     import albumentations
+    import in_a_module
     import torch
 
     own, legacy, python = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
     of_torch = {"generator": torch.Generator()}
-    noise = albumentations.Compose([albumentations.GaussNoise(p=1)], seed=0)
+    light = albumentations.Compose([albumentations.RandomBrightnessContrast(p=1)], seed=0)
 
     def transform(sample, rng):
-        import in_a_module
-
         draws = [
             own.integers(2**50),
             legacy.randint(2**50),
@@ -109,7 +108,7 @@ def drawing():
             randint(2**50),
             int(torch.randint(2**50, (), **of_torch)),
             int(torch.randint(2**50, ())),
-            noise(image=np.full((2, 3, 1), 128, np.uint8))["image"].ravel() @ 256 ** np.arange(6),
+            light(image=np.float32([[0.3, 0.6]]))["image"].view(np.int64).item(),
             cv2.randu(np.empty((1, 6), np.uint8), 0, 255).ravel() @ 256 ** np.arange(6),
             in_a_module.draw(),
         ]
@@ -140,6 +139,16 @@ def test_every_worker_and_pass_draws_its_own_numbers(data, module):
     assert_all_differ(passes)
     resumed = data.batches(20, transform=transform, workers=1, start_step=9, **LIGHT)
     np.testing.assert_equal(list(resumed), passes[0][9:])
+
+
+def test_a_generator_that_the_first_call_brings_is_seeded_from_then_on(data, module):
+    def late(sample, rng):
+        import in_a_module
+
+        return sample | {"draw": in_a_module.draw()}
+
+    draws = np.concatenate(list(data.batches(20, transform=late, workers=2, fields="draw", **LIGHT)))
+    assert len(set(draws)) >= 299
 
 
 def test_without_workers_the_callers_generators_are_not_seeded(data, module):
