@@ -46,6 +46,8 @@ uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,htt
 uv pip freeze --quiet --exclude-editable >pins.txt
 uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' \
   mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset
+# By pip, which unlike uv sees the CPU build of torch outside this environment, and so leaves it in place.
+env/bin/python -m pip install --quiet --constraint pins.txt accelerate albumentations jax lightning transformers
 env/bin/python --version
 grep -iE '^(numpy|fsspec|opencv|pillow|tensorflow|s3fs|dask|msgspec|zlib.ng|lmdb)' pins.txt | xargs
 cd clone

@@ -58,8 +58,7 @@ def main() -> None:
 
     right = 0
     for images, texts in val.batches(256, fields=("image", "text"), **pixels):
-        scores = model.predict_on_batch(images)
-        right += sum(val.alphabet.decode_ctc(frames) == text for frames, text in zip(scores, texts, strict=True))
+        right += sum(texts == val.alphabet.decode_ctc(model.predict_on_batch(images)))
     print(f"Read {right:,} of {len(val):,} held-out words exactly: {right / len(val):.1%}")
 
 

@@ -69,8 +69,8 @@ def main() -> None:
     with torch.no_grad():
         for batch in val.torch_loader(256, size=(32, None), channels=1):
             best = model(batch["image"].to(device) / 255)[:, :, 0].argmax(1)
-            for frames, width, text in zip(best, batch["width"], batch["text"], strict=True):
-                right += val.alphabet.decode_ctc(frames[: time_steps(width)]) == text
+            texts = val.alphabet.decode_ctc(best, time_steps(batch["width"]))
+            right += sum(read == text for read, text in zip(texts, batch["text"], strict=True))
     print(f"Read {right:,} of {len(val):,} held-out words exactly: {right / len(val):.1%}")
 
 

@@ -38,6 +38,7 @@ from shardkit.schema.field import Batch
 
 CHANNELS = 2  # so that the next request is waiting when one is done
 _IN_PROCESS = "workers=0 runs it in this process"
+_KEPT_BYTES = 16_000_000
 _JOIN_SECONDS = 2
 _HEAD_START_SECONDS = 0.0015
 
@@ -61,7 +62,8 @@ class _SharedMemory:
 
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._bytes):
+        is_far_too_large = len(self._bytes) > max(16 * size, _KEPT_BYTES)  # since a rare, wide batch
+        if size > len(self._bytes) or is_far_too_large:
             os.ftruncate(self._fd, size)
             self._bytes = np.frombuffer(mmap.mmap(self._fd, size), np.uint8)
         return np.ndarray(shape, dtype, self._bytes)

@@ -47,6 +47,7 @@ _ENVIRONMENT = {
 _BOOT = f"import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); from {__name__} import serve; serve(*rest)"
 _OPEN_FILES = 4096
 _SIZE_BYTES = 8  # before each message
+_FIRST_BYTES = 1 << 17
 Tag = TypeVar("Tag")
 Call = Callable[[], Any]
 
@@ -56,7 +57,10 @@ _TASKS_A_WORKER = 3  # submitted at a time, so that none waits for the driver
 
 
 def _send(end: socket.socket, message: bytes) -> None:
-    end.sendall(len(message).to_bytes(_SIZE_BYTES) + message)
+    # A short message goes in one piece, and a long one is not copied.
+    end.sendall(len(message).to_bytes(_SIZE_BYTES) + message[:_FIRST_BYTES])
+    if len(message) > _FIRST_BYTES:
+        end.sendall(memoryview(message)[_FIRST_BYTES:])
 
 
 def _read(end: socket.socket, size: int) -> bytearray:
