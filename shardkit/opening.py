@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from shardkit.alphabet import Alphabet
 from shardkit.dataset.index import Index, choose_split, load_index
@@ -145,6 +145,7 @@ def open(
     about characters that it lacks: "error", "strip" them, or "skip" the sample.
     """
     one_of("unknown", unknown, ("error", "strip", "skip"))
+    normalize = cast(Form, normalize.upper()) if isinstance(normalize, str) else normalize
     one_of("normalize", normalize, (None, *FORMS))
     if isinstance(alphabet, os.PathLike) or (isinstance(alphabet, str) and alphabet.endswith((".json", ".txt"))):
         raise UsageError(f"alphabet takes the characters themselves; for a saved one, pass Alphabet.load('{alphabet}')")

@@ -56,7 +56,8 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
     def on_train_begin(self, logs: Any = None) -> None:
         if self.params.get("steps") != len(self._loader):
             raise UsageError(
-                "KerasCheckpoint needs each epoch of fit to be one pass: leave out steps_per_epoch, repeat and filter"
+                "KerasCheckpoint needs each epoch of fit to be one pass of its loader: give it the one that fit trains "
+                "on, and leave out steps_per_epoch, repeat and filter"
             )
         self._batches_a_step = self._replicas_fed_in_turn()
         if (data := self._store.get(_POSITION)) is None:
@@ -72,7 +73,11 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
         # `fit` reads this once the callbacks have begun; Keras's own BackupAndRestore sets it too.
         # Keras has no public way for a callback to choose the first epoch.
         self.model._initial_epoch = epoch
-        logger.warning("shardkit: restored %s: %d epochs and %d steps are done", self._store, epoch, step)
+        rate = float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        done = f"{epoch} epochs and {step} steps are done, and the learning rate is {rate:.3g}"
+        if epoch >= self.params["epochs"]:
+            done += ". Nothing is left to train: raise epochs, or use another folder"
+        logger.warning("shardkit: restored %s: %s", self._store, done)
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._initial_epoch = None

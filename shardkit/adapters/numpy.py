@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from shardkit.errors import UsageError
@@ -21,8 +22,8 @@ class NumpyLoader(Loader):
 
     # Keras is to start no workers of its own.
     workers, use_multiprocessing = 1, False
-    _pass: Iterator[Any] | None = None
-    _is_in_epoch = _has_given_a_batch = False
+    _batches_for_keras: Iterator[Any] = iter(())
+    _epoch_is_starting = False
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -30,24 +31,25 @@ class NumpyLoader(Loader):
         return getattr(sys.modules.get("keras.utils"), "PyDataset", type(self))
 
     def on_epoch_begin(self) -> None:
-        self._is_in_epoch, self._has_given_a_batch = True, False
+        self._epoch_is_starting = True
 
     def on_epoch_end(self) -> None:
-        self._is_in_epoch = False
+        self._epoch_is_starting = False
 
     @property
     def num_batches(self) -> int:
-        """Keras asks at the start of an epoch only if it starts a pass. With `steps_per_epoch`, one spans several."""
-        if not self._is_in_epoch or self._has_given_a_batch:
-            return len(self) * _keras_shards()
-        self._pass = iter(self)
-        return self.sampler.next_pass().steps * _keras_shards()
+        """Keras asks as it sets up a call, and as it starts a pass, which may span several of its epochs."""
+        if self._epoch_is_starting:
+            self._batches_for_keras = iter(self)
+            return self.sampler.next_pass().steps * _keras_shards()
+        self._batches_for_keras = map(self.peek, count())  # from which it learns the shapes
+        return len(self) * _keras_shards()
 
     def __getitem__(self, number: int) -> Any:
-        """Within an epoch, Keras gets the next batch whatever number it asks for, since the order is the loader's."""
+        """Keras gets the next batch whatever number it asks for, since the order is the loader's."""
+        self._epoch_is_starting = False
+        if (batch := next(self._batches_for_keras, None)) is None:
+            raise UsageError("a loader is iterated, not indexed. For a DataLoader, use data.torch_dataset(...).")
         if self.options.fields is None:
-            raise UsageError('a loader is iterated, not indexed. For Keras, give it fields, as in ("image", "label").')
-        if self._pass is None:
-            return self.peek(number)  # for the shapes
-        self._has_given_a_batch = True
-        return next(self._pass)
+            raise UsageError('for Keras, give the loader fields, as in fields=("image", "label")')
+        return batch

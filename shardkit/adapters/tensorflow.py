@@ -64,7 +64,7 @@ class TensorFlowLoader(Loader):
         super().__init__(mixture, options)
         count, specs = options.batch_size if self._has_only_full_steps() else None, self.decoder.specs
         self._tensors = {name: tf.TensorSpec([count, *spec.shape], spec.dtype) for name, spec in specs.items()}
-        self._added: dict[str, Any] = {}
+        self._count, self._added = count, dict[str, Any]()
         if options.transform:
             self._learn_from_transform(count)
 
@@ -87,6 +87,14 @@ class TensorFlowLoader(Loader):
             added = [first, *({name: batch[name] for name in names if name in batch} for batch in examples)]
             self._added = {name: _added_spec(name, added, count, self.options.batch_size) for name in names}
 
+    def check_batch_size(self) -> None:
+        """The signature is fixed when the dataset is built, which may be before the ranks are known."""
+        if self._count and not self.sampler.rank_order().order.is_even:
+            raise UsageError(
+                "this tf_dataset was built for one process, with batches of one size, and the last ones are smaller on "
+                "several. Build it after the process group has started, or give drop_remainder=True."
+            )
+
     def converter(self) -> Convert:
         return partial(_to_spec, set(self._tensors), self._added) if self.options.transform else as_numpy
 
@@ -101,6 +109,7 @@ def tf_dataset(mixture: Mixture, options: LoaderOptions) -> Any:
     def one_pass() -> Iterator[Any]:
         nonlocal ran_out
         if not ran_out:
+            loader.check_batch_size()
             yield from loader
         ran_out = not ran_out
 

@@ -1,5 +1,6 @@
 """A map-style torch dataset, for trainers that bring their own sampler."""
 
+import multiprocessing
 import operator
 import os
 import pickle
@@ -11,6 +12,7 @@ from typing import Any, SupportsIndex
 import cv2
 import numpy as np
 
+from shardkit.adapters.callers import is_called_from
 from shardkit.adapters.torch import as_tensor, torch
 from shardkit.errors import UsageError
 from shardkit.loading.decoder import Decoder, offered_specs
@@ -30,6 +32,32 @@ from shardkit.runtime.workers import pickled
 from shardkit.schema.field import Batch
 
 _NO_EPOCH = -1
+_SLOTS = 4096
+
+
+class SharedEpoch:
+    """An epoch that reaches a DataLoader's workers even if they have started already.
+
+    Spawned ranks share this memory too, and may be in different epochs. So each process writes to a slot of its own,
+    and a worker reads its parent's.
+    """
+
+    def __init__(self) -> None:
+        self._own, self._slots = _NO_EPOCH, torch.zeros((_SLOTS, 2), dtype=torch.int64).share_memory_()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._own, self._slots = state["_own"], state["_slots"].share_memory_()
+
+    def set(self, epoch: int) -> None:
+        self._own = epoch
+        self._slots[os.getpid() % _SLOTS] = torch.tensor([os.getpid(), epoch])
+
+    def get(self) -> int:
+        if torch.utils.data.get_worker_info() and (parent := multiprocessing.parent_process()) and parent.pid:
+            writer, epoch = self._slots[parent.pid % _SLOTS].tolist()
+            if writer == parent.pid:
+                return int(epoch)
+        return self._own
 
 
 class Fetched(Sequence[Any]):
@@ -60,7 +88,13 @@ class Fetched(Sequence[Any]):
 
 
 def _parse(mixture: Mixture, keywords: SampleKeywords) -> LoaderOptions:
-    of_loaders = {*LoaderKeywords.__annotations__, "batch_size", "pin_memory"} - SampleKeywords.__annotations__.keys()
+    of_loaders = {
+        *LoaderKeywords.__annotations__,
+        "batch_size",
+        "pin_memory",
+        "num_workers",
+        "drop_last",
+    } - SampleKeywords.__annotations__.keys()
     if refused := sorted(of_loaders & keywords.keys()):
         raise UsageError(
             f"torch_dataset takes no {refused[0]}: it is always the whole split, and the DataLoader or the trainer "
@@ -89,19 +123,15 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
             names = (*names, *(spec.length_name for spec in offered.values() if spec.length_name))
         self.decoder = Decoder(self.view, replace(options, fields=names), channels_first=True)
         self.decoder.check(self.view, batch_size=1)
-        self._share_epoch(_NO_EPOCH)
+        self._epoch, self._was_just_set = SharedEpoch(), False
         self._prepared_pid: int | None = None
-
-    def _share_epoch(self, epoch: int) -> None:
-        """The DataLoader's workers, which may have started already, read the epoch from shared memory."""
-        self._epoch, self._owner = torch.tensor(epoch).share_memory_(), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         """The transform may be a lambda. The epoch is left to torch's own pickling, which keeps it shared."""
         return {"epoch": self._epoch, "rest": pickled(vars(self) | {"_epoch": None})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(pickle.loads(state["rest"]), _epoch=state["epoch"].share_memory_())
+        self.__dict__.update(pickle.loads(state["rest"]), _epoch=state["epoch"])
 
     def __repr__(self) -> str:
         return f"<shardkit torch dataset: {len(self):,} samples>"
@@ -116,11 +146,14 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
 
     def set_epoch(self, epoch: int) -> None:
         """From now on, give the transform the random numbers that the loaders give it in this epoch."""
-        epoch = whole_number("epoch", epoch, 0)
-        if self._owner == os.getpid():
-            self._epoch.fill_(epoch)
-        else:
-            self._share_epoch(epoch)  # this is a rank that was spawned, and others may be in another epoch
+        # accelerate calls this before each pass with a count of its own, which stands still if a loop breaks and starts
+        # from 0 after a resume. That must neither override the caller's epoch nor repeat the last pass's numbers.
+        is_automatic = is_called_from("accelerate", "__iter__")
+        if not is_automatic:
+            self._epoch.set(whole_number("epoch", epoch, 0))
+        elif not self._was_just_set:
+            self._epoch.set(_NO_EPOCH)
+        self._was_just_set = not is_automatic
 
     def _prepare_in_worker(self) -> None:
         if self._prepared_pid != os.getpid() and torch.utils.data.get_worker_info():
@@ -135,7 +168,7 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
         return numbers % count
 
     def _build(self, numbers: Array) -> Batch:
-        epoch = int(self._epoch)
+        epoch = self._epoch.get()
         request = self.view.request(max(epoch, 0), numbers)
         if self.view.mixture.is_mix:
             request = request._replace(draws=numbers)

@@ -149,7 +149,7 @@ class Decoder:
             batch["position"] = np.repeat(after, request.sizes, axis=0)
         stopwatch.enter(IDLE)
         if self.asked and self.transform:
-            _refuse_unknown(self.asked, self.offered | added, "this dataset and the transform give")
+            _refuse_unknown(self.asked, self.offered | added, "for this batch, the dataset and the transform give")
             added = {name: values for name, values in added.items() if name in self.asked}
         return {name: batch[name] for name in self.specs} | {name: stacked(values) for name, values in added.items()}
 

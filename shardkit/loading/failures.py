@@ -15,7 +15,7 @@ class SampleFailure(ShardkitError):
 
 class TransformFailure(SampleFailure):
     def error(self, sample: str, record: str) -> ShardkitError:
-        return TransformError(f"the transform failed on {sample}:\n{self.detail}")
+        return TransformError(f"the transform failed on {sample}, called as transform(sample, rng):\n{self.detail}")
 
 
 class DecodeFailure(SampleFailure):

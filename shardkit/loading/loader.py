@@ -8,6 +8,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -68,7 +69,7 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A launcher that spawns its ranks pickles the loader. Each copy has the position, and finds its own rank."""
-        return _rebuilt, (type(self), pickled((self.view.mixture, self.options)), self.sampler.position)
+        return _rebuilt, (type(self), pickled((self.view.mixture, self.options)), copy(self.sampler.position))
 
     def __len__(self) -> int:
         """The steps of a whole epoch. In training they are the same on every rank."""
@@ -93,7 +94,7 @@ class Loader:
         self.sampler.set_epoch(epoch)
 
     def state_dict(self, after: Any = None) -> dict[str, Any]:
-        """Return the position after the last batch consumed, as plain data. It is the same on every rank.
+        """Return the position after the last batch consumed, as plain data. Ranks that are in step have the same.
 
         Where something takes batches ahead of the training step, give the field "position" of the last batch that was
         trained on as `after`.

@@ -15,7 +15,8 @@ from shardkit.schema.field import Schema
 
 Transform = Callable[[Any, np.random.Generator], Any]
 FieldNames = str | Sequence["FieldNames"] | dict[str, "FieldNames"]
-_LEAST = dict.fromkeys(["seed", "epoch", "start_step", "workers", "rank", "mask_fill"], 0)
+_TORCH_NAMES = {"num_workers": "workers", "drop_last": "drop_remainder"}
+_LEAST = dict.fromkeys(["seed", "epoch", "start_step", "workers", "rank"], 0)
 _LEAST |= dict.fromkeys(["batch_size", "max_width", "padded_width", "max_label_length", "cache_size", "world_size"], 1)
 
 
@@ -134,6 +135,8 @@ class LoaderOptions:
         if "pin_memory" in given:
             raise UsageError("pin_memory is an option of torch_loader alone")
         for name in keywords:
+            if name in _TORCH_NAMES:
+                raise UsageError(f"{name} is called {_TORCH_NAMES[name]} here")
             one_of("a loader's option", name, tuple(LoaderKeywords.__annotations__))
         given["size"] = parse_size(given.get("size"))
         if isinstance(given.get("cache_size"), str):
@@ -144,8 +147,8 @@ class LoaderOptions:
         one_of("channels", options.channels, (None, 1, 3))
         one_of("shuffle", options.shuffle, (None, True, False, "global", "blocks", "short-blocks"))
         options._check_rank()
-        if (options.mask_fill or 0) > 255:
-            raise UsageError(f"mask_fill must be from 0 to 255; got {options.mask_fill}")
+        if options.mask_fill is not None and options.mask_fill not in range(256):
+            raise UsageError(f"masks are uint8, so mask_fill must be from 0 to 255; got {options.mask_fill!r}")
         if options.time_steps is not None and not callable(options.time_steps):
             whole_number("time_steps", options.time_steps, 1)
         if options.transform is not None and not callable(options.transform):

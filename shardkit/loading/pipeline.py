@@ -153,16 +153,17 @@ def _snapshot(transform: object) -> bytes | None:
     return None
 
 
-def _size(value: Any) -> int:
-    """Return about the bytes of a batch's value, with whatever a transform has put in it."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    if isinstance(value, list | tuple):
-        is_text = value and isinstance(value[0], str)  # which is small, and too slow to add up
-        return len(value) * sys.getsizeof(value[0]) if is_text else sum(map(_size, value))
-    return sys.getsizeof(value)
+def _size(values: Array | list[Any]) -> int:
+    """Return about the bytes of one of a batch's fields, which may be anything that a transform has added."""
+    if isinstance(values, np.ndarray):
+        return values.nbytes
+    if isinstance(values[0], str):
+        return len(values) * sys.getsizeof(values[0])  # text is small, and too slow to add up
+    if all(isinstance(value, np.ndarray) for value in values):
+        return sum(map(_size, values))
+    with suppress(Exception):  # without workers it need not pickle
+        return len(pickled(values))
+    return sum(map(sys.getsizeof, values))
 
 
 class Pipeline:
@@ -208,7 +209,7 @@ class Pipeline:
         try:
             request = self._next_request(future)
             whole = build(request, self._buffers.allocate)
-            self._room.correct(reserved, size := _size(whole))
+            self._room.correct(reserved, size := sum(map(_size, whole.values())))
             future.set_result((self._finish(request.sizes, whole), size))
         except BaseException as error:
             future.set_exception(error)

@@ -88,11 +88,10 @@ def sign_of_other_processes() -> str | None:
 
 def _ranks_here() -> int:
     """Estimate the ranks on this machine, where no launcher tells: all of them, but no more than it has GPUs."""
-    placement, torch = live_group() or from_variables(), sys.modules.get("torch")
-    if placement is None:
-        return 1
+    group, torch = live_group(), sys.modules.get("torch")
+    world_size = group.world_size if group else _number("WORLD_SIZE") or 1
     gpus: int = torch.cuda.device_count() if torch and torch.cuda.is_initialized() else 0
-    return min(placement.world_size, gpus or placement.world_size)
+    return min(world_size, gpus or world_size)
 
 
 def own_cores() -> int:

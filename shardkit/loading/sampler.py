@@ -96,7 +96,7 @@ def _order_for_one_rank(view: View, options: LoaderOptions) -> Order:
 def _misfit(name: str, saved: object, own: object) -> str:
     return (
         f"the state does not fit: its {name} is {saved!r}, and here it is {own!r}. "
-        "To start an epoch afresh with these settings, use set_epoch."
+        "Use the settings that it was saved with or, to start an epoch afresh with these, call set_epoch instead."
     )
 
 
@@ -218,13 +218,15 @@ class Sampler:
 
     def announce(self, order: RankOrder) -> None:
         placement = self._placement
+        if placement and placement.origin not in ("", ranks.VARIABLES) and not ranks.live_group():
+            placement = placement._replace(origin=f"a group of {placement.origin} that has ended")
         if placement and placement.origin and placement.world_size > 1 and placement != self._announced:
             self._announced = placement
             # A warning, as that shows without any set-up of logging, and a partial evaluation is easy to miss.
             logger.warning(
                 f"shardkit: rank {order.rank} of {order.ranks} reads {order.samples:,} of {order.order.total:,} "
                 f"samples, in {counted(len(order), 'step')}; the rank is from {placement.origin}. "
-                f"To read a whole split on one rank, pass {_ALONE}."
+                f"To evaluate a whole split on one rank, pass {_ALONE}."
             )
 
     def confirm(self, current: Pass) -> None:

@@ -84,7 +84,9 @@ class MaskField(FileField):
         if mask.shape != image.shape[:2]:
             raise UsageError(f"the mask must have its image's size, {image.shape[:2]}; got {mask.shape}")
         if mask.dtype != np.uint8 and (mask.dtype.kind not in "biu" or mask.min() < 0 or mask.max() > 255):
-            raise UsageError(f"a mask holds whole numbers from 0 to 255; got {mask.dtype} up to {mask.max()}")
+            raise UsageError(
+                f"a mask holds whole numbers from 0 to 255; got {mask.dtype} from {mask.min()} to {mask.max()}"
+            )
         return np.ascontiguousarray(mask, np.uint8)
 
     def resized(self, array: Array, height: int, width: int) -> Array:

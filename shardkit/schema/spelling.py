@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections import deque
-from collections.abc import Container
+from itertools import pairwise
 from typing import Literal
 
 Form = Literal["NFC", "NFD", "NFKC", "NFKD"]
 FORMS = ("NFC", "NFD", "NFKC", "NFKD")
+_MOST_PARTS = 4  # that one character has
 
 
 def _may_join(character: str) -> bool:
@@ -33,14 +34,35 @@ def normalised_characters(characters: str, form: Form) -> str:
     return "".join(found)
 
 
-def has_one_spelling(text: str) -> bool:
-    return text.isascii() or (unicodedata.is_normalized("NFD", text) and unicodedata.is_normalized("NFC", text))
+def _letters(text: str) -> list[str]:
+    """Split a text into letters, each with its marks."""
+    starts = [at for at, character in enumerate(text) if not at or not _may_join(character)]
+    return [text[start:stop] for start, stop in pairwise([*starts, len(text)])]
 
 
-def spelled_with(text: str, known: Container[str]) -> str:
-    """Spell a text so that it has as many known characters as it can. Its equivalent spellings give the same result."""
-    pieces = []
-    for character in unicodedata.normalize("NFC", text):
-        parts = character if character in known else unicodedata.normalize("NFD", character)
-        pieces.append(parts if all(part in known for part in parts) else character)
-    return "".join(pieces)
+class Speller:
+    """Spells letters with known characters, where an equivalent spelling has only those."""
+
+    def __init__(self, known: set[str]) -> None:
+        self._known = known
+        self._by_parts = {unicodedata.normalize("NFD", character): character for character in sorted(known)}
+        self._knows_only_usual_spellings = unicodedata.is_normalized("NFC", "\0".join(known))
+
+    def _letter(self, letter: str) -> str:
+        if self._known.issuperset(letter):
+            return letter
+        parts = unicodedata.normalize("NFD", letter)
+        for joined in range(min(len(parts), _MOST_PARTS), 0, -1):
+            if parts[:joined] in self._by_parts and self._known.issuperset(parts[joined:]):
+                return self._by_parts[parts[:joined]] + parts[joined:]
+        return unicodedata.normalize("NFC", letter)  # so that all of its spellings lose the same
+
+    def _text(self, text: str) -> str:
+        if text.isascii() or self._known.issuperset(text):
+            return text
+        return "".join(map(self._letter, _letters(text)))
+
+    def spell(self, texts: list[str]) -> list[str]:
+        whole = "\0".join(texts)
+        has_one_spelling = unicodedata.is_normalized("NFD", whole) and unicodedata.is_normalized("NFC", whole)
+        return texts if has_one_spelling and self._knows_only_usual_spellings else list(map(self._text, texts))

@@ -17,7 +17,7 @@ from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.field import Batch, Field, LabelLimits, LabelStats, Spec, TextOptions, with_new_ids
 from shardkit.schema.sidecar import Sidecar
-from shardkit.schema.spelling import Form, has_one_spelling, normalised_characters, spelled_with
+from shardkit.schema.spelling import Form, Speller, normalised_characters
 
 _UNKNOWN, _NOT_LOOKED_UP = -1, -2  # in place of an id
 _SHOWN = 200
@@ -146,26 +146,26 @@ class TextField(Field):
         return not self.normalize and _UNKNOWN not in _ids(code_points(self.characters), self.alphabet, self.fold_case)
 
     @cached_property
-    def _known(self) -> set[str]:
+    def _speller(self) -> Speller:
         known = set(self.alphabet.characters)
-        return known.union(*map(_cases, known)) if self.fold_case else known
+        return Speller(known.union(*map(_cases, known)) if self.fold_case else known)
 
     def _respelled(self, texts: list[str]) -> list[str]:
-        """Apply `normalize`. A text with an unknown character is then spelled in the way that suits the alphabet."""
+        """Apply `normalize`. A letter that the alphabet lacks is then spelled in a way that it has, if there is one."""
         if self.normalize:
             texts = [unicodedata.normalize(self.normalize, text) for text in texts]
-        if has_one_spelling("\0".join(texts)):
-            return texts
-        return [text if self._known.issuperset(text) else spelled_with(text, self._known) for text in texts]
+        return self._speller.spell(texts)
 
     def usable(self, sidecar: Sidecar, limits: LabelLimits) -> Array | None:
         if self._knows_all and not limits.time_steps and not limits.max_length:
             return None
         points, counts = sidecar.cells(self.name).characters()
-        if not self._knows_all and points.max(initial=0) > 0x7F:
-            texts = self._respelled(sidecar.cells(self.name).tolist())
-            points, counts = code_points("".join(texts)), lengths(texts)
         ids = _ids(points, self.alphabet, self.fold_case)
+        if points.max(initial=0) > 0x7F and (self.normalize or _UNKNOWN in ids):
+            stored = sidecar.cells(self.name).tolist()
+            if (texts := self._respelled(stored)) != stored:
+                points, counts = code_points("".join(texts)), lengths(texts)
+                ids = _ids(points, self.alphabet, self.fold_case)
         is_skipped = is_emptied = np.zeros(len(counts), bool)
         if (is_unknown := ids == _UNKNOWN).any():
             has_unknown = _per_text(is_unknown, counts) > 0

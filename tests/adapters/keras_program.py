@@ -81,6 +81,9 @@ results = {
         )
     ),
 }
+again = data.batches(64, shuffle=False, **OPTIONS)
+results["evaluations"] = [model.evaluate(again, steps=steps, verbose=0) for steps in (None, 2, None)]
+results["second fit"] = fit(made_before_keras, epochs=1)[1]
 if keras.backend.backend() == "jax":
 
     class OneOfTwo(keras.distribution.DataParallel):

@@ -194,3 +194,12 @@ def test_a_custom_loop_has_an_exact_position_behind_a_prefetch(tf, data):
     batches = list(dataset.repeat(2).prefetch(9))
     again.load_state_dict(dataset.state_dict(after=batches[33][1]))
     assert [index.numpy().tolist() for index, _ in again] == [index.numpy().tolist() for index, _ in batches[34:]]
+
+
+def test_a_dataset_that_was_built_before_the_ranks_were_known(tf, data, monkeypatch):
+    fitting, uneven = (data.tf_dataset(batch_size, size=(8, 8)) for batch_size in (10, 100))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert tf_indices(fitting) == indices(data.batches(10, size=(8, 8), rank=1, world_size=2))
+    with pytest.raises(tf.errors.OpError, match="after the process group"):
+        tf_indices(uneven)

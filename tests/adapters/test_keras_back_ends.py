@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from helpers import script
+from shardkit.errors import UsageError
 
 
 def journal(steps):
@@ -33,5 +34,13 @@ def test_fit_and_resume(data, tmp_path, back_end):
     for run in *results["resumed"], results["in thirds"]:
         assert (seen(run), run["weight"]) == (seen(unbroken), pytest.approx(unbroken["weight"], abs=1e-6))
     assert seen(results["from a step"]) == journal(steps[11:])
+    assert results["evaluations"][0] == results["evaluations"][2] != results["evaluations"][1]
+    assert results["second fit"]["times"] == [1] * 300
     if back_end == "jax":
         assert seen(results["rank 1 of 2"]) == journal([indices[10:] for indices in steps[:15]])
+
+
+def test_nothing_but_keras_can_index_a_loader(data):
+    loader = data.batches(20, fields="index")
+    with pytest.raises(UsageError, match="torch_dataset"):
+        [loader[step] for step in range(len(loader))]

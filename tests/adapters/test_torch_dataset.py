@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import multiprocessing
 import pickle
 
 import cv2
@@ -101,6 +102,43 @@ def test_set_epoch_reaches_persistent_workers(data, context):
     for epoch in 3, 0:
         samples.set_epoch(epoch)
         assert draws(loader) == draws(data.torch_loader(7, shuffle=False, epoch=epoch, workers=0, **options))
+
+
+@pytest.mark.slow
+def test_a_forked_rank_reaches_its_own_workers_and_no_others(data):
+    samples, context = data.torch_dataset(size=(8, 8), transform=stamp), multiprocessing.get_context("fork")
+    samples.set_epoch(0)
+    loader = DataLoader(samples, 150, collate_fn=samples.collate, num_workers=1, persistent_workers=True)
+    expected = [
+        draws(data.torch_loader(150, shuffle=False, epoch=epoch, workers=0, size=(8, 8), transform=stamp))
+        for epoch in range(2)
+    ]
+
+    def rank():
+        assert draws(loader) == expected[0]
+        samples.set_epoch(1)
+        assert draws(loader) == expected[1]
+
+    (child := context.Process(target=rank)).start()
+    child.join()
+    assert (child.exitcode, draws(loader)) == (0, expected[0])
+
+
+@pytest.mark.slow
+def test_accelerate_neither_freezes_nor_overrides_the_epoch(data):
+    from accelerate.data_loader import prepare_data_loader
+
+    samples = data.torch_dataset(size=(8, 8), transform=stamp)
+    prepared = prepare_data_loader(
+        DataLoader(samples, 10, collate_fn=samples.collate), num_processes=1, process_index=0
+    )
+    first = lambda loader: draws([next(iter(loader))])  # noqa: E731
+    for epoch, setter in (5, samples), (6, prepared):
+        setter.set_epoch(epoch)
+        assert first(prepared) == first(
+            data.torch_loader(10, shuffle=False, epoch=epoch, size=(8, 8), transform=stamp, workers=0)
+        )
+    assert len({draw for _ in range(3) for draw in first(prepared)}) == 30
 
 
 def test_without_set_epoch_each_fetch_is_seeded_from_torch(data):

@@ -1,14 +1,16 @@
 """What fills a batch beside its images, and how much memory that may take."""
 
 import tracemalloc
+from collections import UserDict
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import shardkit
 from helpers import lay, pixels, write
 from shardkit.errors import UsageError
-from shardkit.loading import buffers, fetcher
+from shardkit.loading import buffers, fetcher, pipeline
 
 WIDTHS = 16, 32, 48
 
@@ -166,3 +168,9 @@ def test_ready_batches_are_bounded_by_their_real_size():
         room.correct(room.reserve()[0], 10_000_000)
         sizes.append(10_000_000)
     assert sum(sizes) == 60_000_000
+
+
+def test_whatever_a_transform_adds_counts_towards_the_bound():
+    array = np.zeros(10**6, np.uint8)
+    for value in array, UserDict(pixels=array), Image.fromarray(array.reshape(1000, -1)):
+        assert 1e6 <= pipeline._size([value]) < 1.1e6

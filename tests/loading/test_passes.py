@@ -100,9 +100,12 @@ def is_shuffled(out, split):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        *(([name], True) for name in ("train", "trainval", "train_extra", "Training", "synth-train", "train2017")),
+        *(
+            ([name], True)
+            for name in ("train", "trainval", "train_extra", "Training", "synth-train", "synthTrain", "train2017")
+        ),
         *(([name], False) for name in ("val", "Validation", "test_a", "testB", "val2017", "minival", "iiit5kTest")),
-        *(([name], None) for name in ("synth", "devanagari", "valley", "contest", "constraint")),
+        *(([name], None) for name in ("synth", "devanagari", "valley", "contest", "constraint", "CONSTRAINED")),
         (["svt", "trainval"], False),
         (["synth", "val"], None),
     ],

@@ -45,8 +45,10 @@ def test_options_come_before_a_group_and_a_group_before_variables(data, variable
     assert len(share(data, 0, 1)) == len(list(data.batches(10, world_size=1, **LIGHT))) == 30
     group()
     assert indices(loader) == share(data, 1, 2, epoch=2)
+    assert "that has ended" in caplog.messages[-1]
     assert [message.split(";")[0] for message in caplog.messages] == [
         "shardkit: rank 3 of 4 reads 75 of 300 samples, in 8 steps",
+        "shardkit: rank 1 of 2 reads 150 of 300 samples, in 15 steps",
         "shardkit: rank 1 of 2 reads 150 of 300 samples, in 15 steps",
     ]
 

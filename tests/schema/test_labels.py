@@ -171,3 +171,19 @@ def test_frames_that_could_be_misread_are_refused():
     ):
         with pytest.raises(UsageError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("kept", "stored"),
+    [
+        ("5k\u2126", "5k\u2126!"),
+        ("5k\u2126", "5k\u03a9"),
+        ("ti\u00ea\u0301ng", "ti\u00ea\u0301ng!"),
+        ("ti\u00ea\u0301ng", "ti\u1ebfng"),
+        ("\u0958\u0932", "\u0958\u0932!"),
+        ("\u0958\u0932", "\u0915\u093c\u0932"),
+        ("\ud55c", "\u1112\u1161\u11ab"),
+    ],
+)
+def test_respelling_loses_no_letter_that_the_alphabet_has(dataset, kept, stored):
+    assert epoch(shardkit.open(dataset([stored]), alphabet=kept, unknown="strip"))[1] == {0: kept}
