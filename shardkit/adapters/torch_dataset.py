@@ -33,6 +33,7 @@ from shardkit.schema.field import Batch
 
 _NO_EPOCH = -1
 _SLOTS = 4096
+_SMALL_BYTES = 100_000
 
 
 class SharedEpoch:
@@ -58,6 +59,20 @@ class SharedEpoch:
             if writer == parent.pid:
                 return int(epoch)
         return self._own
+
+
+class SmallTensor(torch.Tensor):  # type: ignore[name-defined,misc]
+    """Leaves a worker through the pipe, and arrives as a plain tensor. Shared memory costs a millisecond for each."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # what is computed from it is a plain tensor too
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.numpy(),)
+
+
+def _for_sending(value: Any) -> Any:
+    is_small = isinstance(value, torch.Tensor) and value.nbytes < _SMALL_BYTES
+    return value.as_subclass(SmallTensor) if is_small else value
 
 
 class Fetched(Sequence[Any]):
@@ -248,5 +263,8 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
     def collate(self, samples: Sequence[Any]) -> Any:
         """Make a batch as `torch_loader` does. Give this to a DataLoader as its `collate_fn`."""
         if isinstance(samples, Fetched) and samples.is_one_untouched_batch:
-            return arrange(self.options.fields, samples.batches[0])
+            [batch] = samples.batches
+            if torch.utils.data.get_worker_info():
+                batch = {name: _for_sending(value) for name, value in batch.items()}
+            return arrange(self.options.fields, batch)
         return self._gather(self.options.fields or {}, list(samples))

@@ -99,6 +99,7 @@ def test_set_epoch_reaches_persistent_workers(data, context):
     workers = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": context}
     loader = DataLoader(samples, 50, collate_fn=samples.collate, **workers)
     assert len({*draws(loader), *draws(loader)}) == 600
+    assert {type(value) for value in next(iter(loader)).values()} == {torch.Tensor, list}
     for epoch in 3, 0:
         samples.set_epoch(epoch)
         assert draws(loader) == draws(data.torch_loader(7, shuffle=False, epoch=epoch, workers=0, **options))
