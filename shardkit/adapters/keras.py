@@ -91,8 +91,9 @@ class KerasCheckpoint(keras.callbacks.Callback):  # type: ignore[name-defined,mi
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Counted here, since a prefetch takes batches from the loader before the model sees them.
-        self._step = min(self._first_step + (batch + 1) * self._batches_a_step, len(self._loader))
-        if self._every and self._saved_step + self._every * self._batches_a_step <= self._step < len(self._loader):
+        steps = self.params["steps"]  # the loader's length, which it would work out afresh
+        self._step = min(self._first_step + (batch + 1) * self._batches_a_step, steps)
+        if self._every and self._saved_step + self._every * self._batches_a_step <= self._step < steps:
             self._save(self._epoch, self._step)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

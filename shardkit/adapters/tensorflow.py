@@ -62,11 +62,12 @@ def _to_spec(built_in: set[str], added: dict[str, Any], name: str, value: Any) -
 class TensorFlowLoader(Loader):
     def __init__(self, mixture: Mixture, options: LoaderOptions) -> None:
         super().__init__(mixture, options)
-        count, specs = options.batch_size if self._has_only_full_steps() else None, self.decoder.specs
-        self._tensors = {name: tf.TensorSpec([count, *spec.shape], spec.dtype) for name, spec in specs.items()}
-        self._count, self._added = count, dict[str, Any]()
+        self._count = options.batch_size if self._has_only_full_steps() else None
+        specs = self.decoder.specs
+        self._tensors = {name: tf.TensorSpec([self._count, *spec.shape], spec.dtype) for name, spec in specs.items()}
+        self._added: dict[str, Any] = {}
         if options.transform:
-            self._learn_from_transform(count)
+            self._learn_from_transform()
 
     def _has_only_full_steps(self) -> bool:
         """A dataset function feeds several replicas a step. With a fixed batch size, a partial step would be lost."""
@@ -77,7 +78,7 @@ class TensorFlowLoader(Loader):
                     replicas = value.num_replicas_in_sync // value.num_input_pipelines
         return self.sampler.rank_order().order.is_even and len(self) % replicas == 0
 
-    def _learn_from_transform(self, count: int | None) -> None:
+    def _learn_from_transform(self) -> None:
         numbers = scattered(0, len(self.view.entries), _EXAMPLES)
         examples = (self.build(self.view.request(0, one)) for one in numbers.reshape(-1, 1))
         first = next(examples)
@@ -85,7 +86,7 @@ class TensorFlowLoader(Loader):
             self._tensors["image"] = tf.TensorSpec(self._tensors["image"].shape, first["image"].dtype)
         if names := [name for name in first if name not in self._tensors]:
             added = [first, *({name: batch[name] for name in names if name in batch} for batch in examples)]
-            self._added = {name: _added_spec(name, added, count, self.options.batch_size) for name in names}
+            self._added = {name: _added_spec(name, added, self._count, self.options.batch_size) for name in names}
 
     def check_batch_size(self) -> None:
         """The signature is fixed when the dataset is built, which may be before the ranks are known."""

@@ -17,6 +17,7 @@ from shardkit.adapters.torch import as_tensor, torch
 from shardkit.errors import UsageError
 from shardkit.loading.decoder import Decoder, offered_specs
 from shardkit.loading.options import (
+    TORCH_NAMES,
     FieldNames,
     LoaderKeywords,
     LoaderOptions,
@@ -103,14 +104,8 @@ class Fetched(Sequence[Any]):
 
 
 def _parse(mixture: Mixture, keywords: SampleKeywords) -> LoaderOptions:
-    of_loaders = {
-        *LoaderKeywords.__annotations__,
-        "batch_size",
-        "pin_memory",
-        "num_workers",
-        "drop_last",
-    } - SampleKeywords.__annotations__.keys()
-    if refused := sorted(of_loaders & keywords.keys()):
+    of_loaders = {*LoaderKeywords.__annotations__, *TORCH_NAMES, "batch_size", "pin_memory"}
+    if refused := sorted(of_loaders.intersection(keywords).difference(SampleKeywords.__annotations__)):
         raise UsageError(
             f"torch_dataset takes no {refused[0]}: it is always the whole split, and the DataLoader or the trainer "
             "decides on batches, order, ranks and workers. To have shardkit do that, use torch_loader."
@@ -129,13 +124,14 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
     def __init__(self, mixture: Mixture, keywords: SampleKeywords) -> None:
         self.options = options = _parse(mixture, keywords)
         offered = offered_specs(mixture, options)
-        self.view = View(mixture, options)
         if options.asks_for("position"):
             raise UsageError('the field "position" is for the loaders, which have one')
-        # Cutting a batch apart takes its widths and lengths, whichever fields are asked for.
-        names = None if options.fields is None else (*names_in(options.fields), "index", "width")
-        if names:
-            names = (*names, *(spec.length_name for spec in offered.values() if spec.length_name))
+        self.view = View(mixture, options)
+        names = None
+        if options.fields is not None:
+            # Cutting a batch apart takes its widths and lengths, whichever fields are asked for.
+            lengths = [spec.length_name for spec in offered.values() if spec.length_name]
+            names = (*names_in(options.fields), "index", "width", *lengths)
         self.decoder = Decoder(self.view, replace(options, fields=names), channels_first=True)
         self.decoder.check(self.view, batch_size=1)
         self._epoch, self._was_just_set = SharedEpoch(), False

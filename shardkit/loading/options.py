@@ -15,7 +15,7 @@ from shardkit.schema.field import Schema
 
 Transform = Callable[[Any, np.random.Generator], Any]
 FieldNames = str | Sequence["FieldNames"] | dict[str, "FieldNames"]
-_TORCH_NAMES = {"num_workers": "workers", "drop_last": "drop_remainder"}
+TORCH_NAMES = {"num_workers": "workers", "drop_last": "drop_remainder"}
 _LEAST = dict.fromkeys(["seed", "epoch", "start_step", "workers", "rank"], 0)
 _LEAST |= dict.fromkeys(["batch_size", "max_width", "padded_width", "max_label_length", "cache_size", "world_size"], 1)
 
@@ -135,8 +135,8 @@ class LoaderOptions:
         if "pin_memory" in given:
             raise UsageError("pin_memory is an option of torch_loader alone")
         for name in keywords:
-            if name in _TORCH_NAMES:
-                raise UsageError(f"{name} is called {_TORCH_NAMES[name]} here")
+            if name in TORCH_NAMES:
+                raise UsageError(f"{name} is called {TORCH_NAMES[name]} here")
             one_of("a loader's option", name, tuple(LoaderKeywords.__annotations__))
         given["size"] = parse_size(given.get("size"))
         if isinstance(given.get("cache_size"), str):

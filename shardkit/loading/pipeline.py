@@ -201,7 +201,10 @@ class Pipeline:
                 return request
             finally:
                 self._fetch_stopwatch.enter(IDLE)
-                self._ready.put((request and request._replace(records=request.records and []), future))
+                if request and request.records:
+                    self._ready.put((request._replace(records=[]), future))  # or they would be held until it is taken
+                else:
+                    self._ready.put((request, future))
 
     def _build_next(self, build: Build, reserved: int) -> bool:
         """Say whether it went well. On return this thread holds nothing of the batch any more."""
