@@ -151,6 +151,8 @@ class Fault(IntEnum):
     MASK_VALUE = 21, "the mask has a value that --mask-map lacks or, without one, that is not from 0 to 255"
     OUT_OF_MEMORY = 22, "the image is too large for the memory at hand"
     UNCLEAR_DEPTH = 23, "the image has more than 8 bits, and it is unclear which value is white"
+    REFUSED = 24, "the store refuses this one file for good, as for a bad request, a legal block or an archived object"
+    BAD_NAME = 25, "the file's name is not UTF-8; rename it"
 
     detail: str
 

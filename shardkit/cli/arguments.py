@@ -11,8 +11,8 @@ from shardkit import __version__
 from shardkit.errors import UsageError
 from shardkit.formats import FORMATS
 from shardkit.images import STORE_CHOICES
+from shardkit.redaction import SECRET_NAME
 from shardkit.runtime.display import safe_lines
-from shardkit.runtime.redaction import SECRET_NAME
 from shardkit.schema import FIELD_TYPES
 from shardkit.sources.options import DIALECTS, LABELS
 
@@ -50,6 +50,8 @@ def _add_parsing_options(group: Any) -> Any:
     add("--dialect", metavar="NAME", help=f"one of {', '.join(DIALECTS)} (default: from evidence)")
     add("--path-column", metavar="NAME_OR_N", help="a heading or key, or a number from 1")
     add("--label-column", metavar="NAME_OR_N")
+    add("--split-column", metavar="NAME_OR_N", help="the column that names each row's split (default: 'split')")
+    add("--label-separator", metavar="TEXT", help="a label is characters with this between them, as in ' ' or '|'")
     add("--encoding", metavar="NAME", help="default: UTF-8, or as a byte order mark says")
     add("--labels", choices=(*LABELS, "auto"), help="what the labels are (default: from evidence, else text)")
     return add

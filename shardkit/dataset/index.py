@@ -11,8 +11,8 @@ from typing import IO, Any
 from shardkit.dataset.paths import RecordedRoot
 from shardkit.errors import DatasetError
 from shardkit.formats import FORMATS
+from shardkit.names import SPLIT_WORDS, split_words
 from shardkit.runtime.display import excerpt, json_line
-from shardkit.runtime.names import EVALUATION_NAME, TRAINING_NAME
 from shardkit.schema.field import Schema
 from shardkit.storage import PRIVATE, Store
 
@@ -153,10 +153,10 @@ class Index:
         """Say whether a split is for training or for evaluation, or return None if nothing tells."""
         holdouts = ",".join(run.settings.get("holdout", "") for run in self.runs)
         held_out = set(re.findall(r"([^,=]+)=", holdouts))
-        training = {name for name in self.splits if TRAINING_NAME.search(name)} - held_out
+        training = {name for name in self.splits if any(map(SPLIT_WORDS.get, split_words(name)))} - held_out
         if split in training:
             return True
-        return False if training or split in held_out or EVALUATION_NAME.search(split) else None
+        return False if training or split in held_out or split_words(split) else None
 
     def rejects_name(self, split: str) -> str:
         """Name the list of rejects of a split's next run."""

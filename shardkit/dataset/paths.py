@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardkit.redaction import redact_image
 from shardkit.runtime.arrays import Array, any_has, by_group, pick
-from shardkit.runtime.redaction import redact_image
 from shardkit.storage.survey import normalised
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardkit import __version__
 from shardkit.errors import MissingExtra, ShardkitError, WorkerError
-from shardkit.runtime.redaction import redact, redact_within
+from shardkit.redaction import redact, redact_within
 from shardkit.runtime.workers import Call
 
 distributed = MissingExtra.load("distributed", "--cluster", "dask")

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 
-from shardkit.runtime.redaction import redact_line, redact_within
+from shardkit.redaction import redact_line, redact_within
 
 logger = logging.getLogger("shardkit")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

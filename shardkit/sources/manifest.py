@@ -10,7 +10,7 @@ from typing import IO
 
 from shardkit.dataset.index import INDEX_FILE
 from shardkit.errors import ManifestError, OutputError, UsageError
-from shardkit.runtime.names import IMAGE_NAME
+from shardkit.names import IMAGE_NAME
 from shardkit.sources.options import FOLDER_DIALECTS, JSON_DIALECTS, Parsing
 from shardkit.sources.readers import RowStream, database, folders, lists
 from shardkit.sources.readers.database import LmdbFiles

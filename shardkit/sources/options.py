@@ -30,7 +30,9 @@ class ParsingKeywords(TypedDict, total=False):
     dialect: str | Sequence[str | None] | None
     path_column: str | int | Sequence[str | int | None] | None
     label_column: str | int | Sequence[str | int | None] | None
+    split_column: str | int | Sequence[str | int | None] | None
     labels: str | Sequence[str | None] | None
+    label_separator: str | Sequence[str | None] | None
     lexicon: Location | Sequence[Location | None] | None
     encoding: str | Sequence[str | None] | None
     strip_labels: bool | Sequence[bool]
@@ -45,7 +47,9 @@ class Parsing:
     dialect: str | None = None
     path_column: str | int | None = None
     label_column: str | int | None = None
+    split_column: str | int | None = None
     labels: str | None = None
+    label_separator: str | None = None
     lexicon: Location | None = None
     encoding: str = "utf-8"
     strip_labels: bool = False

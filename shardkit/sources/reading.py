@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from shardkit.errors import ManifestError, UsageError
+from shardkit.redaction import redact
 from shardkit.runtime.display import counted, excerpt
-from shardkit.runtime.redaction import redact
 from shardkit.runtime.validation import Location
 from shardkit.schema.block import Block
 from shardkit.schema.field import FileField, LabelStats

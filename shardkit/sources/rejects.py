@@ -11,9 +11,9 @@ import numpy as np
 from shardkit.dataset.index import Reject
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, TooManyRejects
+from shardkit.redaction import redact, redact_line
 from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, excerpt
-from shardkit.runtime.redaction import redact, redact_line
 from shardkit.sources.spool import Spool
 
 # A bad row, in five bytes. `listed` looks up the rest.

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import ManifestError, UsageError
+from shardkit.names import IMAGE_NAME
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import IMAGE_NAME
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
 from shardkit.sources.charsets import Charset

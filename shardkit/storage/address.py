@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from shardkit.errors import UsageError
-from shardkit.runtime.redaction import redact
+from shardkit.redaction import redact
 
 URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "ssh": "sftp", "local": "file"}

@@ -17,10 +17,10 @@ from typing import IO, Any, TypeVar
 import google_crc32c
 
 from shardkit.errors import Fault, StorageError, UsageError
+from shardkit.names import IMAGE_EXTENSION
+from shardkit.redaction import redact, redact_within
 from shardkit.runtime.arrays import T, pick
 from shardkit.runtime.display import logger, printable
-from shardkit.runtime.names import IMAGE_EXTENSION
-from shardkit.runtime.redaction import redact, redact_within
 
 MAX_FILE_BYTES = 256_000_000
 

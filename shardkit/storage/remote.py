@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
-from shardkit.runtime.redaction import SECRET_NAME, redact
+from shardkit.redaction import SECRET_NAME, redact
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
 from shardkit.storage.base import TEMPORARY, Backoff, ByteRange, Outcomes, Page, Store, in_order
 from shardkit.storage.window import Admit

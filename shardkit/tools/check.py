@@ -11,10 +11,10 @@ import numpy as np
 from shardkit.dataset.index import Reject, write_rejects
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, StorageError, UsageError
+from shardkit.redaction import redact
 from shardkit.runtime.arrays import Array, batched, frequencies
 from shardkit.runtime.display import counted, human_size
 from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.redaction import redact
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.manifest import Manifest

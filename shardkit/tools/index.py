@@ -15,9 +15,9 @@ from shardkit.errors import DatasetError, TooManyRejects, UsageError
 from shardkit.formats.foreign import ForeignRecord, offsets_file, offsets_line
 from shardkit.formats.webdataset import HEADER_BYTES, KEY_DIGITS, member_offsets
 from shardkit.images.depth import WhiteLevel, common_level
+from shardkit.names import split_named
 from shardkit.runtime.arrays import lengths
 from shardkit.runtime.display import counted
-from shardkit.runtime.names import SPLIT_WORD
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.validation import check_split, one_of, tolerated_rejects, whole_number
 from shardkit.runtime.workers import Pool
@@ -29,7 +29,6 @@ from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, 
 from shardkit.tools.scan import SampleKeys, Scan, scan
 
 _SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
-_SPLIT = re.compile(rf"(?i)(?<![a-z])({SPLIT_WORD})(?-i:(?![a-z]))")
 _BYTES_A_SECOND = 20_000_000
 
 
@@ -68,8 +67,7 @@ def _write_offsets(store: Store, index: Index) -> None:
 
 
 def _split_of(name: str) -> str:
-    found = _SPLIT.search(name)
-    return found[1].lower().replace("training", "train") if found else "train"
+    return split_named(name) or "train"
 
 
 def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None) -> Iterator[Scan]:

@@ -25,10 +25,10 @@ from shardkit.images import jpeg
 from shardkit.images.checking import fault_of, inspect
 from shardkit.images.common import OTHER
 from shardkit.images.recipe import Recipe
+from shardkit.names import GZIP_START, IMAGE_EXTENSION
+from shardkit.redaction import redact_image
 from shardkit.runtime.arrays import batched, lengths
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import GZIP_START, IMAGE_EXTENSION
-from shardkit.runtime.redaction import redact_image
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, FileField, Schema, field_type

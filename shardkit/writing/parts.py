@@ -12,8 +12,8 @@ import numpy as np
 
 from shardkit.errors import FATAL, Fault
 from shardkit.formats.framing import joined, row_bytes, shard_format
+from shardkit.redaction import redact_image
 from shardkit.runtime.arrays import Array, any_has, bounds, cache_sized, interleaved, lengths, pick, take_spans
-from shardkit.runtime.redaction import redact_image
 from shardkit.schema.block import Block, PackedTexts
 from shardkit.schema.field import Schema
 from shardkit.schema.sidecar import number_columns

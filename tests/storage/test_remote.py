@@ -15,7 +15,7 @@ import shardkit
 from helpers import cli, contents, make_corpus, rejects, shard_files, tree, wait_until, write
 from servers import PASSWORD, free_port
 from shardkit.errors import Fault, StorageError
-from shardkit.runtime.redaction import redact
+from shardkit.redaction import redact
 from shardkit.storage import LocalStore, connect, local, window
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
+from shardkit.names import IMAGE_NAME
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import IMAGE_NAME
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers.lines import most
 

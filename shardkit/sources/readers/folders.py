@@ -11,9 +11,9 @@ from typing import IO
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, ManifestError
+from shardkit.names import IMAGE_EXTENSION, SPLIT_WORDS
 from shardkit.runtime.arrays import any_has, batched, lengths
 from shardkit.runtime.display import counted, excerpt
-from shardkit.runtime.names import IMAGE_EXTENSION, SPLIT_WORD
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
@@ -26,7 +26,6 @@ _IMAGE = re.compile(IMAGE_EXTENSION + "$")
 _HIDDEN = (".", "__MACOSX/", "@eaDir/")
 _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
 _MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
-_SPLIT = re.compile(rf"(?i)(?:{SPLIT_WORD})/")
 _LIST = re.compile(r"(?i)(?!readme|licen[cs]e|class|source).*\.(?:txt|csv|tsv|jsonl?|lst|odgt|parquet|mdb)(?:\.gz)?")
 
 
@@ -145,7 +144,7 @@ def _doubt(folders: list[str], loose: list[str], sample: list[str]) -> str:
         return f"it holds {excerpt(lists[0])}, which may be the manifest to give"
     if len(folders) < 2:
         return "it has no .gt.txt files, and under two folders of images"
-    if named := [name for name in folders if _SPLIT.fullmatch(name) or _IMAGES.fullmatch(name)]:
+    if named := [name for name in folders if name[:-1].lower() in SPLIT_WORDS or _IMAGES.fullmatch(name)]:
         return f"{excerpt(named[0])} looks like no class, so you may mean that folder itself"
     deep = [path for path in sample if path.count("/") > 1 and _IMAGE.search(path)]
     return f"{excerpt(deep[0])} is more than one folder down" if deep else ""

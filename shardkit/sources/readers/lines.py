@@ -15,7 +15,7 @@ import numpy as np
 import webencodings
 
 from shardkit.errors import ManifestError
-from shardkit.runtime.names import GZIP_START, IMAGE_EXTENSION
+from shardkit.names import GZIP_START, IMAGE_EXTENSION
 
 MAX_LINE = 1_000_000
 BLANK = ' \t,;|"\xa0\u3000\x1a'  # a spreadsheet saves an empty row as its separators

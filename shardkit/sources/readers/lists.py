@@ -4,8 +4,8 @@ import re
 from pathlib import PurePosixPath
 
 from shardkit.errors import ManifestError
+from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import IMAGE_EXTENSION, IMAGE_NAME
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream, tables

@@ -15,8 +15,8 @@ from itertools import accumulate
 import numpy as np
 
 from shardkit.errors import Fault
+from shardkit.names import IMAGE_EXTENSION
 from shardkit.runtime.arrays import any_has
-from shardkit.runtime.names import IMAGE_EXTENSION
 from shardkit.schema.block import Block
 from shardkit.sources.readers.lines import BLANK, Lines
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 import msgspec
 
 from shardkit.errors import Fault, ManifestError, MissingExtra
+from shardkit.names import IMAGE_EXTENSION
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import IMAGE_EXTENSION
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream

@@ -12,9 +12,9 @@ from itertools import islice, zip_longest
 import numpy as np
 
 from shardkit.errors import ManifestError
+from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
 from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
-from shardkit.runtime.names import IMAGE_EXTENSION, IMAGE_NAME
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from shardkit.runtime.names import IMAGE_NAME
+from shardkit.names import IMAGE_NAME
 
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
 
