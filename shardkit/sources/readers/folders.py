@@ -11,22 +11,28 @@ from typing import IO
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, ManifestError
-from shardkit.names import IMAGE_EXTENSION, SPLIT_WORDS
+from shardkit.names import IMAGE_EXTENSION, SPLIT_WORDS, split_words
 from shardkit.runtime.arrays import any_has, batched, lengths
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.lines import MAX_LINE, decode_whole
-from shardkit.storage import Root, Store
+from shardkit.storage import PRIVATE, Root, Store
 
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 _BLOCK, _SORTED_AT_ONCE, _SAMPLE, _MAX_DEPTH = 4096, 100_000, 5000, 32
 _IMAGE = re.compile(IMAGE_EXTENSION + "$")
 _HIDDEN = (".", "__MACOSX/", "@eaDir/")
 _IMAGES = re.compile(r"(?i)(?:jpeg)?images?/|imgs?/")
-_MASKS = re.compile(r"(?i)(?:masks?|labels?|annotations?|segmentationclass(?:aug)?|gt)/")
-_LIST = re.compile(r"(?i)(?!readme|licen[cs]e|class|source).*\.(?:txt|csv|tsv|jsonl?|lst|odgt|parquet|mdb)(?:\.gz)?")
+_IMAGES_WORD = re.compile(r"(?:jpeg)?images?|imgs?")
+_MASKS_WORD = re.compile(
+    r"segmentationclass(?:aug)?|(?:seg(?:mentation)?)?(?:masks?|labels?|maps?)|segmentations?|segs?"
+    r"|annotations?|annots?|anns?|groundtruths?|gts?"
+)
+_LIST = re.compile(
+    r"(?i)(?!readme|licen[cs]e|class|source|.*\.gt\.txt).*\.(?:txt|csv|tsv|jsonl?|lst|odgt|parquet|mdb)(?:\.gz)?"
+)
 
 
 def _merged(files: list[IO[bytes]]) -> Iterator[list[str]]:
@@ -62,6 +68,8 @@ def _walk(store: Store, folder: str) -> Iterator[list[str]]:
     if folder.count("/") > _MAX_DEPTH:
         raise ManifestError(f"{store.locate(folder)} is over the limit of {_MAX_DEPTH} folders deep. Is it a loop?")
     for names in _sorted(store.scan(folder)):
+        if folder and f"{PRIVATE}/" in names:  # a dataset, such as the one that this run writes
+            return
         if not any_has(names, "/") and not any_has(["", *names], "\n."):  # no folder, and nothing hidden
             yield list(map(folder.__add__, names))
             continue
@@ -71,12 +79,11 @@ def _walk(store: Store, folder: str) -> Iterator[list[str]]:
 
 
 def walk(store: Store, folder: str = "") -> Iterator[str]:
-    """Yield the files below a folder in code-point order, less hidden ones."""
+    """Yield the files below a folder in code-point order, less hidden ones and those of datasets."""
     return chain.from_iterable(_walk(store, folder))
 
 
-def _unlabelled(paths: Iterable[str]) -> Iterator[Block]:
-    first = 1
+def _unlabelled(paths: Iterable[str], first: int = 1) -> Iterator[Block]:
     for batch in batched(paths, _BLOCK):
         images = list(filter(_IMAGE.search, batch))
         yield Block.of(images, [""] * len(images), range(first, first + len(images))).storable()
@@ -129,18 +136,56 @@ def _classes(store: Store) -> Iterator[Block]:
         yield block
 
 
-def _pairs(store: Store, images: str, masks: str) -> Iterator[Block]:
+def _pairs(store: Store, pairs: list[tuple[str, str]]) -> Iterator[Block]:
     """A mask has its image's name, with the extension that the masks have."""
-    first = next(filter(_IMAGE.search, walk(store, masks)), ".png")
-    extension = first[first.rfind(".") :]
-    for block in _unlabelled(walk(store, images)):
-        block.labels[:] = [masks + path[len(images) : path.rfind(".")] + extension for path in block.paths]
-        yield block
+    count = 0
+    for images, masks in pairs:
+        first = next(filter(_IMAGE.search, walk(store, masks)), ".png")
+        extension = first[first.rfind(".") :]
+        for block in _unlabelled(walk(store, images), count + 1):
+            block.labels[:] = [masks + path[len(images) : path.rfind(".")] + extension for path in block.paths]
+            count += len(block)
+            yield block
+
+
+def _without(word: re.Pattern[str], folder: str) -> set[str]:
+    """Return what is left of a folder's name, in small letters and digits, for each place where it has a word."""
+    name = re.sub(r"[\W_]", "", folder.lower())
+    places = (word.match(name, at) for at in range(len(name)))
+    return {name[: found.start()] + name[found.end() :] for found in places if found}
+
+
+def mask_pairs(top: list[str]) -> list[tuple[str, str]]:
+    """Return each folder of images among a folder's names with its one folder of masks.
+
+    Their names differ only in a word, as `train_images/` and `train_masks/` do, or `train/` and `trainannot/`.
+    """
+    folders = [name for name in top if name.endswith("/") and not name.startswith(_HIDDEN)]
+    masks = {name: rests for name in folders if (rests := _without(_MASKS_WORD, name))}
+    pairs = []
+    for images in folders:
+        rests = _without(_IMAGES_WORD, images)
+        if not rests and split_words(images):
+            rests = {re.sub(r"[\W_]", "", images.lower())}
+        partners = [name for name in masks if name != images and masks[name] & rests]
+        if len(partners) == 1:
+            pairs.append((images, partners[0]))
+    return pairs
+
+
+def lists_among(names: list[str]) -> list[str]:
+    """Return the names or paths that could be a manifest."""
+    files = ((name, name.rpartition("/")[2]) for name in names)
+    return [name for name, file in files if _LIST.fullmatch(file) and not file.startswith(_HIDDEN)]
+
+
+def _is_dataset(store: Store, folder: str) -> bool:
+    return next(store.scan(f"{folder}{PRIVATE}/"), None) is not None
 
 
 def _doubt(folders: list[str], loose: list[str], sample: list[str]) -> str:
     """Say why a folder may not be one of classes."""
-    if lists := [path for path in loose + sample if _LIST.fullmatch(path.rpartition("/")[2])]:
+    if lists := lists_among(loose + sample):
         return f"it holds {excerpt(lists[0])}, which may be the manifest to give"
     if len(folders) < 2:
         return "it has no .gt.txt files, and under two folders of images"
@@ -153,15 +198,16 @@ def _doubt(folders: list[str], loose: list[str], sample: list[str]) -> str:
 def sniff(store: Store, top: list[str], root: Root, parsing: Parsing) -> RowStream:
     """`top` holds the names in the folder, other than those of images."""
     folders = [name for name in top if name[-1] == "/" and not name.startswith(_HIDDEN)]
-    images, masks = (list(filter(pattern.fullmatch, folders)) for pattern in (_IMAGES, _MASKS))
+    # Each look costs a request, and only a few names or a name such as train/ can sway the choice.
+    folders = [name for name in folders if not ((len(folders) < 10 or split_words(name)) and _is_dataset(store, name))]
     sample = [] if parsing.dialect else list(islice(walk(store), _SAMPLE))
     if parsing.dialect == "gt-txt" or any(path.endswith(".gt.txt") for path in sample):
         remarks: list[str] = []
         blocks = _text_files(store, root, parsing, remarks)
         return RowStream("gt-txt", "images with .gt.txt files", blocks, "text", remarks=remarks, unit="file")
-    if parsing.dialect != "class-folders" and len(images) == len(masks) == 1:
-        description = f"the images in {images[0]} with the masks in {masks[0]}"
-        return RowStream("mask-folders", description, _pairs(store, images[0], masks[0]), "mask", unit="file")
+    if parsing.dialect != "class-folders" and (pairs := mask_pairs(folders)):
+        description = ", and ".join(f"the images in {images} with the masks in {masks}" for images, masks in pairs)
+        return RowStream("mask-folders", description, _pairs(store, pairs), "mask", unit="file")
     if parsing.dialect == "mask-folders":
         raise ManifestError(f"{store} needs one folder named like images/ and one like masks/. Else list the pairs.")
     if not parsing.dialect and (doubt := _doubt(folders, [name for name in top if name[-1] != "/"], sample)):

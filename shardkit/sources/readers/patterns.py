@@ -31,7 +31,7 @@ _ESCAPE = re.compile(r'\\(["\\])')
 @dataclass(frozen=True)
 class Pattern:
     description: str
-    line: str  # a whole one, with the groups `path` and `label`
+    line: str  # a whole one, with the groups `path` and `label`, and perhaps `split`
     label_kind: str | None = None  # where the dialect says it
     finish: Callable[[Block], Block] = lambda block: block
     is_plausible: Callable[[Block], bool] = lambda block: True
@@ -50,6 +50,8 @@ class Pattern:
             breaks = (found[0].count("\n") for found in self._regex.finditer(lines.text))
             numbers = list(accumulate(breaks, initial=lines.first))[:-1]
         block = Block.of(paths, labels, numbers)
+        if "split" in self._regex.groupindex:
+            block.cells["split"] = pieces[self._regex.groupindex["split"] :: step]
         if misfits.count(None) == len(misfits):
             return self.finish(block)
         is_row = np.ones(len(block), bool)

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from operator import attrgetter, itemgetter
 from typing import IO, Any
@@ -18,13 +19,14 @@ from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.columns import NOT_CROPS, ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, MAX_LINE, Lines, TextFile, whole_lines
+from shardkit.sources.readers.split_columns import SplitColumn
 
 # Numbers stay as they were typed.
 AS_TYPED: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda name: None}
 JSON = json.JSONDecoder(**AS_TYPED)
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
-Pair = tuple[Any, Any]
+Row = tuple[Any, ...]  # a path and a label, which may be anything, and the split if a key names it
 _CUTS_TRIED = 8
 _DATA_LIST = re.compile(r'"data_list"\s*:\s*\[')
 _DETECTION = re.compile(r'"(?:imgToAnns|anns|annotations|categories|polygons?|bbox)"\s*:|"text(?:det|spotting)"')
@@ -37,13 +39,21 @@ def _label(value: Any) -> str | None:
     return str(value) if type(value) in (str, int) else None
 
 
-def _block_of(pairs: Sequence[Pair], numbers: Sequence[int]) -> Block:
-    """Make rows of paths and labels that may be anything."""
-    block = Block.of(list(map(itemgetter(0), pairs)), list(map(itemgetter(1), pairs)), numbers)
+def _text(value: Any) -> str:
+    """Spell a value as the cell of a table would have it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
+
+
+def _block_of(rows: Sequence[Row], numbers: Sequence[int], split: SplitColumn | None = None) -> Block:
+    block = Block.of(list(map(itemgetter(0), rows)), list(map(itemgetter(1), rows)), numbers)
+    if split:
+        split.fill(block, [_text(row[2]) if row[0] else "" for row in rows])
     if set(map(type, chain(block.paths, block.labels))) == {str}:
         return block.storable()
     several = {}
-    for at, (path, value) in enumerate(pairs):
+    for at, (path, value, *_) in enumerate(rows):
         if isinstance(path, list) and set(map(type, path)) == {str}:
             several[at] = path
         elif not isinstance(path, str):
@@ -62,14 +72,16 @@ def _parsed(text: str) -> Any:
 
 
 class RecordKeys:
-    """The two keys that matter, chosen from the first records."""
+    """The keys that matter, chosen from the first records."""
+
+    label_type: Any = str | int
 
     def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
         records = [record for record in sample if isinstance(record, dict)]
         keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
         cells = {key: [record.get(key) for record in records] for key in keys}
         firsts = {key: [cell[0] if isinstance(cell, list) and cell else cell for cell in cells[key]] for key in keys}
-        columns = [ColumnHead(key, [_label(cell) or "" for cell in firsts[key]]) for key in keys]
+        columns = [ColumnHead(key, list(map(_text, firsts[key]))) for key in keys]
         self.choice: ColumnChoice = choose(name, columns, parsing)
         self.path, self.label = keys[self.choice.path], keys[self.choice.label]
         if 2 * sum(_label(cell) is None and cell is not None for cell in cells[self.label]) > len(records):
@@ -77,16 +89,31 @@ class RecordKeys:
                 f"{name}: {excerpt(self.label)} holds no text or number, as in a detection file. {NOT_CROPS} "
                 "If another key labels the whole image, give --label-column. From pandas, save with orient='records'."
             )
-        types = [("path", str), ("label", str | int)]
-        self.kind = msgspec.defstruct("Row", types, rename={"path": self.path, "label": self.label}, gc=False)
+        self.keys = {"path": self.path, "label": self.label}
+        types: list[Any] = [("path", str), ("label", self.label_type)]
+        if self.choice.split:
+            self.keys["split"] = keys[self.choice.split.position]
+            types.append(("split", str | int | bool | None, None))
+        self.kind = msgspec.defstruct("Row", types, rename=self.keys, gc=False)
 
-    def pair(self, record: Any) -> Pair:
+    def _row(self, record: Any) -> Row:
         is_row = isinstance(record, dict) and record.get(self.path)
-        return (record[self.path], record.get(self.label)) if is_row else (None, record)
+        return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
 
-    @staticmethod
-    def columns(records: list[Any]) -> tuple[list[str], list[str]]:
-        return list(map(attrgetter("path"), records)), list(map(str, map(attrgetter("label"), records)))
+    def _labels(self, records: list[Any]) -> list[str]:
+        return list(map(str, map(attrgetter("label"), records)))
+
+    def regular_block(self, records: list[Any], first: int) -> Block:
+        """Make rows of records that were decoded straight to `kind`."""
+        paths = list(map(attrgetter("path"), records))
+        block = Block.of(paths, self._labels(records), range(first, first + len(records)))
+        if self.choice.split:
+            self.choice.split.fill(block, list(map(_text, map(attrgetter("split"), records))))
+        return block.storable()
+
+    def block(self, records: Iterable[Any], numbers: Sequence[int]) -> Block:
+        """Make rows of records that may be anything."""
+        return _block_of(list(map(self._row, records)), numbers, self.choice.split)
 
 
 def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Parsing) -> RowStream:
@@ -96,9 +123,9 @@ def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Par
     def parse(lines: Lines) -> Block:
         with suppress(*INVALID):
             if len(records := decoder.decode_lines(lines.text)) == lines.size:
-                return Block.of(*keys.columns(records), range(lines.first, lines.first + lines.size)).storable()
+                return keys.regular_block(records, lines.first)
         filled = {at: line for at, line in enumerate(lines.text.split("\n"), lines.first) if line.strip(BLANK)}
-        return _block_of([keys.pair(_parsed(line) or line) for line in filled.values()], list(filled))
+        return keys.block((_parsed(line) or line for line in filled.values()), list(filled))
 
     description = f"JSON Lines, with {keys.choice.description}"
     return RowStream("jsonl", description, map(parse, whole_lines(texts, name)), keys.choice.label_kind)
@@ -118,10 +145,10 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
 
     def blocks() -> Iterator[Block]:
         first = 1
-        for batch in batches(8192, [keys.path, keys.label]):
-            pairs = list(zip(batch[keys.path].to_pylist(), batch[keys.label].to_pylist(), strict=True))
-            yield _block_of(pairs, range(first, first + len(pairs)))
-            first += len(pairs)
+        for batch in batches(8192, list(keys.keys.values())):
+            rows = list(zip(*(batch[key].to_pylist() for key in keys.keys.values()), strict=True))
+            yield _block_of(rows, range(first, first + len(rows)), keys.choice.split)
+            first += len(rows)
 
     description = f"Parquet, with {keys.choice.description}"
     return RowStream("parquet", description, blocks(), keys.choice.label_kind, unit="entry")
@@ -131,9 +158,28 @@ class _Instance(msgspec.Struct, gc=False):
     text: str
 
 
-class _Crop(msgspec.Struct, gc=False):
-    img_path: str
-    instances: tuple[_Instance]
+class _MmocrKeys(RecordKeys):
+    """An entry's label is the text of its only instance."""
+
+    label_type = tuple[_Instance]
+
+    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
+        entries = [entry | {"img_path": "", "instances": ""} for entry in sample or [{}]]
+        super().__init__(name, entries, replace(parsing, path_column="img_path", label_column="instances"))
+
+    def _row(self, record: Any) -> Row:
+        path, instances, *split = super()._row(record)
+        match instances:
+            case _ if path is None:
+                return path, instances
+            case [{"text": label}]:
+                return path, label, *split
+            case [_, _, *_]:
+                return path, {}, *split
+        return path, None, *split
+
+    def _labels(self, records: list[Any]) -> list[str]:
+        return [record.label[0].text for record in records]
 
 
 def _entries(
@@ -175,35 +221,17 @@ def _entries(
         ) from None
 
 
-def _array_parser(
-    kind: Any, columns: Callable[[list[Any]], tuple[list[str], list[str]]], pair: Callable[[Any], Pair]
-) -> Callable[[str, int], Block]:
-    """Regular entries are decoded straight to `kind`, and others one by one."""
-    decoder = msgspec.json.Decoder(list[kind])
+def _array_parser(keys: RecordKeys) -> Callable[[str, int], Block]:
+    """Regular entries are decoded straight to their type, and others one by one."""
+    decoder = msgspec.json.Decoder(list[keys.kind])  # type: ignore[name-defined]
 
     def parse(text: str, first: int) -> Block:
         with suppress(*INVALID):
-            records = decoder.decode(text)
-            return Block.of(*columns(records), range(first, first + len(records))).storable()
-        pairs = list(map(pair, JSON.decode(text)))
-        return _block_of(pairs, range(first, first + len(pairs)))
+            return keys.regular_block(decoder.decode(text), first)
+        records = JSON.decode(text)
+        return keys.block(records, range(first, first + len(records)))
 
     return parse
-
-
-def _crop_columns(crops: list[_Crop]) -> tuple[list[str], list[str]]:
-    return [crop.img_path for crop in crops], [crop.instances[0].text for crop in crops]
-
-
-def _crop_pair(record: Any) -> Pair:
-    match record:
-        case {"img_path": path, "instances": [{"text": label}]}:
-            return path, label
-        case {"img_path": path, "instances": [_, _, *_]}:
-            return path, {}
-        case {"img_path": path}:
-            return path, None
-    return None, record
 
 
 def _parse_pairs(text: str, first: int) -> Block:
@@ -211,11 +239,13 @@ def _parse_pairs(text: str, first: int) -> Block:
     return _block_of(pairs, range(first, first + len(pairs)))
 
 
-def _first_entries(head: str, start: int) -> Iterator[Any]:
+def _first_entries(head: str, start: int) -> list[Any]:
+    entries: list[Any] = []
     with suppress(*INVALID):
-        while (start := head.find("{", start)) >= 0:
-            record, start = JSON.raw_decode(head, start)
-            yield record
+        while len(entries) < HEAD_ROWS and (start := head.find("{", start)) >= 0:
+            entry, start = JSON.raw_decode(head, start)
+            entries.append(entry)
+    return entries
 
 
 def _detect(head: str, sample: list[Any]) -> str:
@@ -249,14 +279,17 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
         )
     start, labels, folder = found.end() - 1, "text", None
     if dialect == "mmocr":
-        parse, description = _array_parser(_Crop, _crop_columns, _crop_pair), "MMOCR's JSON"
+        keys: RecordKeys = _MmocrKeys(name, _first_entries(head, start), parsing)
+        parse, description = _array_parser(keys), "MMOCR's JSON"
+        if keys.choice.split:
+            description += f", with the split in {excerpt(keys.choice.split.heading)}"
     elif dialect == "doctr":
         parse, description, folder = _parse_pairs, "docTR's JSON: an object of paths and labels", "images"
         # Class ids are kept in such an object too, as numbers.
         labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else ""
     else:
-        keys = RecordKeys(name, list(islice(_first_entries(head, start), HEAD_ROWS)), parsing)
-        parse, labels = _array_parser(keys.kind, keys.columns, keys.pair), keys.choice.label_kind or ""
+        keys = RecordKeys(name, _first_entries(head, start), parsing)
+        parse, labels = _array_parser(keys), keys.choice.label_kind or ""
         description = f"a JSON list, with {keys.choice.description}"
     blocks = _entries(name, head, start, texts, parse)
     return RowStream(dialect, description, blocks, labels or None, folder, unit="entry")

@@ -43,7 +43,7 @@ def _unquoted(cells: list[str]) -> list[str]:
 
 def _unquote(block: Block) -> Block:
     block.cells["label"] = _unquoted(block.labels)
-    return with_path_lists(with_paths(block, _unquoted(block.paths)))
+    return with_paths(block, _unquoted(block.paths))
 
 
 def _whole_cells(pieces: Iterator[Lines]) -> Iterator[Lines]:
@@ -64,8 +64,8 @@ class Table:
         self.separator, self.is_spaced, self._count, self._choice = separator, is_spaced, count, choice
         # With two columns and no quoting, the label is the rest of the line.
         self.takes_rest = separator != "\t" and (count, choice.label) == (2, 1)
-        self._literal = Pattern("", self._line(is_quoted=False), finish=with_path_lists)
-        self._quoted = Pattern("", self._line(is_quoted=True), finish=_unquote)
+        self._literal = Pattern("", self._line(is_quoted=False), finish=partial(self._finish, is_quoted=False))
+        self._quoted = Pattern("", self._line(is_quoted=True), finish=partial(self._finish, is_quoted=True))
 
     def _line(self, is_quoted: bool) -> str:
         sep = re.escape(self.separator)
@@ -76,10 +76,20 @@ class Table:
         else:
             cell, path = rf"[^{sep}\n]*+", rf"[^{sep}\n][^{sep}\n]*(?<! )"
             label = r"[^\n]*+" if self.takes_rest else cell
-        cells = [cell] * (max(self._choice.path, self._choice.label) + 1)
-        cells[self._choice.path], cells[self._choice.label] = f" *+(?P<path>{path}) *+", f"(?P<label>{label})"
+        groups = {self._choice.path: f" *+(?P<path>{path}) *+", self._choice.label: f"(?P<label>{label})"}
+        needed = max(groups) + 1  # a row may end early after these
+        if self._choice.split:
+            groups[self._choice.split.position] = f"(?P<split>{cell})"
+        cells = [groups.get(at, cell) for at in range(max(groups) + 1)]
+        optional = "".join(f"(?:{between}{one})?" for one in cells[needed:])
         further = f"(?:{between}{cell}){{0,{self._count - len(cells)}}}+" if self._count > len(cells) else ""
-        return f"{between.join(cells)}{further}{sep}*+"
+        return f"{between.join(cells[:needed])}{optional}{further}{sep}*+"
+
+    def _finish(self, block: Block, is_quoted: bool) -> Block:
+        if self._choice.split:
+            cells = [cell or "" for cell in block.cells["split"]]
+            self._choice.split.fill(block, _unquoted(cells) if is_quoted else cells)
+        return with_path_lists(_unquote(block) if is_quoted else block)
 
     def parse(self, lines: Lines, is_quoted: bool) -> Block:
         return (self._quoted if is_quoted else self._literal).parse(lines)
@@ -247,7 +257,9 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
     if not lines:
         raise ManifestError(f"{name} has no rows below its header. It needs a line per image.")
     rows = [line.split(separator) if is_quoted is False else _cells(line, separator) for line in lines]
-    count = _width(rows, header, separator, is_quoted is False and parsing.label_column is None)
+    count = _width(
+        rows, header, separator, is_quoted is False and (parsing.label_column, parsing.split_column) == (None, None)
+    )
     if count > _MAX_COLUMNS:
         raise ManifestError(f"{name}: over the limit of {_MAX_COLUMNS:,} columns. A manifest has one image a line.")
     cells = islice(zip_longest(header or [""] * count, *rows, fillvalue=""), count)
