@@ -1,6 +1,7 @@
 """Real servers on loopback, and the places that they hold."""
 
 import asyncio
+import itertools
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+import time
 import urllib.request
 import uuid
 import zipfile
@@ -16,10 +18,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bench.harness import SCRIPTS, serving
 from helpers import tree, wait_until
+from shardkit.storage.survey import current_stamps
 
 PASSWORD = "hunter2-secret"
 
@@ -54,11 +58,26 @@ def s3_server():
         yield f"http://127.0.0.1:{port}"
 
 
+# The emulator's downloads lack the header in which GCS tells the generation.
+_GCS_EMULATOR = """
+import sys
+from gcp_storage_emulator.handlers import objects
+
+def download(request, response, storage, *rest, plain=objects.download, **options):
+    plain(request, response, storage, *rest, **options)
+    if response.status < 300:
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = found["generation"]
+
+objects.download = download
+from gcp_storage_emulator.server import create_server
+create_server("127.0.0.1", int(sys.argv[1]), True, "bucket").run()
+"""
+
+
 @pytest.fixture(scope="session")
 def gcs_server():
-    port = free_port()
-    start = f"from gcp_storage_emulator.server import create_server as c; c('127.0.0.1', {port}, True, 'bucket').run()"
-    with running("-c", start, port=port):
+    with running("-c", _GCS_EMULATOR, port := free_port(), port=port):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -128,40 +147,96 @@ def slow_mount(tmp_path):
     return mounted
 
 
+def stamps_read(root, names):
+    found = [0] * len(names)
+    for first, contents in root.read_neighbours(names):
+        if isinstance(contents, list):
+            assert len(contents.stamps) == len(contents)
+            found[first : first + len(contents)] = contents.stamps
+    return found
+
+
+def stamps_now(root, names):
+    batches = list(current_stamps(root, lambda: [names[:3], names[3:]], len(names)))
+    assert [batch.dtype for batch in batches] == [np.int64] * 2
+    return np.concatenate(batches).tolist()
+
+
 @dataclass
 class Place:
     url: str
     options: dict = field(default_factory=dict)
     files: object = None  # returns what is there, through another client than ours
+    put: object = None  # writes files (names to bytes), likewise
     suffix: str = ""
 
     def __truediv__(self, name):
         return f"{self.url}/{name}{self.suffix}"
 
 
-def _bucket(endpoint, files):
+def _bucket(endpoint):
     import boto3
 
     client, bucket = boto3.client("s3", endpoint_url=endpoint), uuid.uuid4().hex
     client.create_bucket(Bucket=bucket)
-    for name, data in files.items():
-        client.put_object(Bucket=bucket, Key=f"top/{name}", Body=data)
+
+    def put(files):
+        for name, data in files.items():
+            client.put_object(Bucket=bucket, Key=f"top/{name}", Body=data)
 
     def read():
         keys = [one["Key"] for one in client.list_objects_v2(Bucket=bucket).get("Contents", [])]
         return {key[4:]: client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
-    return Place(f"s3://{bucket}/top", {"endpoint_url": endpoint}, read)
+    return Place(f"s3://{bucket}/top", {"endpoint_url": endpoint}, read, put)
 
 
-def _gcs_folder(endpoint, files):
+def _gcs_folder(endpoint):
     from gcsfs.core import GCSFileSystem
 
     options, top = {"endpoint_url": endpoint, "token": "anon"}, f"bucket/{uuid.uuid4().hex}"
     fs = GCSFileSystem(**options, use_listings_cache=False)
-    for name, data in files.items():
-        fs.pipe_file(f"{top}/{name}", data)
-    return Place(f"gs://{top}", options, lambda: {name[len(top) + 1 :]: fs.cat_file(name) for name in fs.find(top)})
+
+    def put(files):
+        for name, data in files.items():
+            fs.pipe_file(f"{top}/{name}", data)
+
+    def read():
+        return {name[len(top) + 1 :]: fs.cat_file(name) for name in fs.find(top)}
+
+    return Place(f"gs://{top}", options, read, put)
+
+
+def _on_disk(kind, folder, fixture):
+    folder.mkdir()
+    ages = itertools.count(3600, -2)
+
+    def put(files, age=None):
+        """Each call's files get a later time that is long past, as some stores tell only whole seconds."""
+        moment = time.time() - (next(ages) if age is None else age)
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+            os.utime(folder / name, (moment, moment))
+
+    if kind == "http":
+        return Place(fixture("slow_store")(folder).url + "/data", put=put)
+    if kind == "sftp":
+        port, known = fixture("ssh_server")
+        options = {"known_hosts": known, "client_keys": None, "config": None}
+        return Place(f"sftp://ada:{PASSWORD}@127.0.0.1:{port}{folder}", options, lambda: tree(folder), put)
+    if kind in ("zip", "tar"):
+        archive = Path(f"{folder}[1].{kind}")
+
+        def pack(files):
+            put(files)
+            archive.unlink(missing_ok=True)
+            with zipfile.ZipFile(archive, "w") if kind == "zip" else tarfile.open(archive, "w") as packed:
+                for name in tree(folder):
+                    (packed.write if kind == "zip" else packed.add)(folder / name, f"top/{name}")
+
+        return Place(f"{kind}://top", put=pack, suffix=f"::{archive}")
+    return Place(str(folder), {}, lambda: tree(folder), put)
 
 
 @pytest.fixture
@@ -169,27 +244,13 @@ def place(request, tmp_path):
     """Returns a function that puts files (names to bytes) in a new folder of some kind of store."""
 
     def make(kind, files=None):
-        files, folder = files or {}, tmp_path / uuid.uuid4().hex
-        if kind in ("s3", "gs"):
-            return (_bucket if kind == "s3" else _gcs_folder)(
-                request.getfixturevalue({"s3": "s3_server", "gs": "gcs_server"}[kind]), files
-            )
-        folder.mkdir()
-        for name, data in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-        if kind == "http":
-            return Place(request.getfixturevalue("slow_store")(folder).url + "/data")
-        if kind == "sftp":
-            port, known = request.getfixturevalue("ssh_server")
-            options = {"known_hosts": known, "client_keys": None, "config": None}
-            return Place(f"sftp://ada:{PASSWORD}@127.0.0.1:{port}{folder}", options, lambda: tree(folder))
-        if kind in ("zip", "tar"):
-            archive = Path(f"{folder}[1].{kind}")
-            with zipfile.ZipFile(archive, "w") if kind == "zip" else tarfile.open(archive, "w") as packed:
-                for name in files:
-                    (packed.write if kind == "zip" else packed.add)(folder / name, f"top/{name}")
-            return Place(f"{kind}://top", suffix=f"::{archive}")
-        return Place(str(folder), {}, lambda: tree(folder))
+        if kind == "s3":
+            made = _bucket(request.getfixturevalue("s3_server"))
+        elif kind == "gs":
+            made = _gcs_folder(request.getfixturevalue("gcs_server"))
+        else:
+            made = _on_disk(kind, tmp_path / uuid.uuid4().hex, request.getfixturevalue)
+        made.put(files or {})
+        return made
 
     return make

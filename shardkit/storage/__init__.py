@@ -2,16 +2,17 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
 from shardkit.runtime.arrays import T, any_has
 from shardkit.runtime.validation import Location as Location
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
-from shardkit.storage.base import PRIVATE as PRIVATE, Answers, Files as Files, Store as Store, one_by_one
+from shardkit.storage.base import PRIVATE as PRIVATE, Answers, Files as Files, Store as Store, one_by_one, sizes_of
 from shardkit.storage.local import LocalStore as LocalStore
 from shardkit.storage.remote import RemoteStore
+from shardkit.storage.stamps import Contents, Status
 
 _HOME, _WEB, _NOWHERE = "", "http://", "-"
 
@@ -56,10 +57,10 @@ class Root(NamedTuple):
 
     def _routed(
         self,
-        call: Callable[[Files, Sequence[str], Sequence[str]], Iterator[tuple[int, T | Fault]]],
+        call: Callable[[Files, Sequence[str], Sequence[str]], Answers[T]],
         names: Sequence[str],
         known_good: Sequence[str],
-    ) -> Iterator[tuple[int, T | Fault]]:
+    ) -> Answers[T]:
         groups: dict[str, dict[int, str]] = defaultdict(dict)
         for position, (origin, name) in enumerate(map(self.route, names)):
             groups[origin][position] = name
@@ -72,19 +73,30 @@ class Root(NamedTuple):
             for at, outcome in call(store, list(group.values()), [name for place, name in known if place == origin]):
                 yield positions[at], outcome
 
-    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
+    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[Contents]:
         if not any_has([*names, *known_good], "://"):
             return self.store.read_neighbours(names, known_good)
-        outcomes = self._routed(Files.read, names, known_good)
-        return ((at, outcome if isinstance(outcome, Fault) else [outcome]) for at, outcome in outcomes)
+        return self._routed(_read_apart, names, known_good)
 
-    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
         return one_by_one(self.read_neighbours(names, known_good))
 
-    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+    def status(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[Status]:
         if not any_has([*names, *known_good], "://"):
-            return self.store.stat(names, known_good)
-        return self._routed(Files.stat, names, known_good)
+            return self.store.status(names, known_good)
+        return self._routed(Files.status, names, known_good)
+
+    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[int]:
+        return sizes_of(self.status(names, known_good))
+
+
+def _read_apart(store: Files, names: Sequence[str], known_good: Sequence[str]) -> Answers[Contents]:
+    """Files that are neighbours on one store may be far apart among the names for all stores."""
+    for first, outcome in store.read_neighbours(names, known_good):
+        if isinstance(outcome, Fault) or len(outcome) == 1:
+            yield first, outcome
+        else:
+            yield from enumerate(outcome.apart(), first)
 
 
 def connect(folder: Location, options: StorageOptions = None) -> Store:

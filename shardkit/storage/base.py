@@ -21,24 +21,22 @@ from shardkit.names import IMAGE_EXTENSION
 from shardkit.redaction import redact, redact_within
 from shardkit.runtime.arrays import T, pick
 from shardkit.runtime.display import logger, printable
+from shardkit.storage.stamps import Contents, Status
 
 MAX_FILE_BYTES = 256_000_000
 
 Item = TypeVar("Item")
-Page = tuple[list[tuple[str, int]], str | None]  # names with sizes, and the token of the next page
+Page = tuple[list[tuple[str, Status]], str | None]  # files by name, and the token of the next page
 PRIVATE = "__shardkit__"
 TEMPORARY = f"{PRIVATE}/tmp"
 ByteRange = tuple[str, int, int]
 _PLAINLY_A_FILE = re.compile(rf"(?:{IMAGE_EXTENSION}|\.txt)$")
 
 
-class Neighbours(list[T]):
-    """The good outcomes of a run of positions, from the given one on. It spares a disk Python for each file."""
-
-
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
-Outcomes = Generator[tuple[int, T | Neighbours[T] | Fault | Exception], None, None]
-Answers = Iterator[tuple[int, list[T] | Fault]]
+# `Contents` answer for a run of positions, from the given one on.
+Outcomes = Generator[tuple[int, T | Fault | Exception], None, None]
+Answers = Iterator[tuple[int, T | Fault]]
 
 # A vanished mount says "no such file", and an expired key says "forbidden".
 _DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
@@ -72,7 +70,7 @@ class Backoff:
         self._pause = min(self._pause * 2, 5)
 
 
-def one_by_one(answers: Answers[T]) -> Iterator[tuple[int, T | Fault]]:
+def one_by_one(answers: Answers[Contents]) -> Answers[bytes]:
     for first, outcome in answers:
         if isinstance(outcome, Fault):
             yield first, outcome
@@ -80,8 +78,12 @@ def one_by_one(answers: Answers[T]) -> Iterator[tuple[int, T | Fault]]:
             yield from enumerate(outcome, first)
 
 
+def sizes_of(answers: Answers[Status]) -> Answers[int]:
+    return ((at, status if isinstance(status, Fault) else status.size) for at, status in answers)
+
+
 def in_order(answers: Answers[T], count: int) -> list[T | Fault]:
-    found = dict(one_by_one(answers))
+    found = dict(answers)
     return [found[position] for position in range(count)]
 
 
@@ -116,7 +118,7 @@ class Files(ABC):
         """Describe a library's error without the secrets that it may quote."""
         return redact_within(f"{type(error).__name__}: {error}".rstrip(": ."))
 
-    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, bytes | Fault]]:
+    def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
         """Yield (position, contents or fault) for each file, in any order and in bounded memory.
 
         `known_good` holds the sorted names of files that were there earlier. "Missing" and "forbidden" are
@@ -124,13 +126,17 @@ class Files(ABC):
         """
         return one_by_one(self.read_neighbours(names, known_good))
 
-    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
-        """As `read`, with the contents of neighbouring files in one list, under the position of the first."""
+    def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[Contents]:
+        """As `read`, with the contents and stamps of neighbouring files together, under the position of the first."""
         return self._settle(self._read, names, known_good)
 
-    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Iterator[tuple[int, int | Fault]]:
+    def stat(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[int]:
         """As `read`, with sizes in place of contents."""
-        return one_by_one(self._settle(self._stat, names, known_good))
+        return sizes_of(self.status(names, known_good))
+
+    def status(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[Status]:
+        """As `stat`, with the stamp that a read would give beside each size."""
+        return self._settle(self._status, names, known_good)
 
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
@@ -152,8 +158,8 @@ class Files(ABC):
         return [None] * len(requests)
 
     def _settle(
-        self, attempt: Callable[[Sequence[Any]], Outcomes[T]], items: Sequence[Any], known_good: Sequence[str]
-    ) -> Answers[T]:
+        self, attempt: Callable[[Sequence[Any]], Outcomes[Any]], items: Sequence[Any], known_good: Sequence[str]
+    ) -> Answers[Any]:
         """Repeat `attempt` on whatever has no reliable answer yet."""
         backoff = Backoff(self)
         todo: Sequence[int] = range(len(items))
@@ -173,16 +179,15 @@ class Files(ABC):
                             break
                     elif known_good and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
                         doubts[at] = outcome
-                    elif isinstance(outcome, Fault):
+                    elif not isinstance(outcome, Contents) or len(outcome) == 1:
                         settled[at], streak = 1, 0
                         yield todo[at], outcome
                     else:
-                        run = outcome if isinstance(outcome, Neighbours) else [outcome]
-                        settled[at : at + len(run)], streak = b"\1" * len(run), 0
+                        settled[at : at + len(outcome)], streak = b"\1" * len(outcome), 0
                         if len(todo) == len(items):
-                            yield at, run
+                            yield at, outcome
                         else:  # neighbours in a retry are no neighbours among the items
-                            yield from ((todo[position], [one]) for position, one in enumerate(run, at))
+                            yield from zip(todo[at : at + len(outcome)], outcome.apart(), strict=True)
             if doubts and (trouble := self._check_known_good(attempt, known_good, [items[todo[at]] for at in doubts])):
                 cause = trouble
                 doubted.clear()
@@ -221,10 +226,10 @@ class Files(ABC):
         return ""
 
     @abstractmethod
-    def _read(self, names: Sequence[str]) -> Outcomes[bytes]: ...
+    def _read(self, names: Sequence[str]) -> Outcomes[Contents]: ...
 
     @abstractmethod
-    def _stat(self, names: Sequence[str]) -> Outcomes[int]: ...
+    def _status(self, names: Sequence[str]) -> Outcomes[Status]: ...
 
 
 class Checksummed:

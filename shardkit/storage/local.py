@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,7 +22,8 @@ import psutil
 
 from shardkit.errors import Fault, OutputError, StorageError
 from shardkit.runtime.arrays import T
-from shardkit.storage.base import PRIVATE, TEMPORARY, ByteRange, Neighbours, Outcomes, Store
+from shardkit.storage.base import PRIVATE, TEMPORARY, ByteRange, Outcomes, Store
+from shardkit.storage.stamps import Contents, Status, disk_stamps
 from shardkit.storage.window import Admit, Refused, Window, in_threads, refuse_too_large
 
 _FAULTS = {
@@ -30,6 +32,7 @@ _FAULTS = {
     **dict.fromkeys((errno.EISDIR, errno.ESPIPE), Fault.NOT_A_FILE),
 }
 _READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
+_SIZE = attrgetter("st_size")
 _BATCH = 96  # at least two batches are open at once, and macOS allows 256 files
 _MOST_AHEAD = 20
 _BATCH_BYTES = 2_000_000
@@ -59,14 +62,14 @@ def _pread(fd: int, start: int, size: int) -> bytes:
     return data
 
 
-def _contents(fd: int, admit: Admit = refuse_too_large) -> bytes | Fault | OSError:
+def _contents(fd: int, admit: Admit = refuse_too_large) -> Contents | Fault | OSError:
     """Read an open file."""
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             return Fault.NOT_A_FILE
         admit(status.st_size)
-        return _pread(fd, 0, status.st_size)
+        return Contents([_pread(fd, 0, status.st_size)], disk_stamps([status]))
     except OSError as error:
         return _outcome(error)
     except MemoryError:
@@ -88,7 +91,7 @@ def _with_file(path: str, read: Callable[[int], T]) -> T | Fault | OSError:
         return _outcome(error)
 
 
-def read_file(path: str, admit: Admit = refuse_too_large) -> bytes | Fault | OSError:
+def read_file(path: str, admit: Admit = refuse_too_large) -> Contents | Fault | OSError:
     return _with_file(path, partial(_contents, admit=admit))
 
 
@@ -97,12 +100,12 @@ def read_range(span: ByteRange, admit: Admit = refuse_too_large) -> bytes | Faul
     return _with_file(path, partial(_pread, start=start, size=stop - start))
 
 
-def file_size(path: str, admit: Admit = refuse_too_large) -> int | Fault | OSError:
+def file_status(path: str, admit: Admit = refuse_too_large) -> Status | Fault | OSError:
     try:
         status = os.stat(path)
     except OSError as error:
         return _outcome(error)
-    return status.st_size if stat.S_ISREG(status.st_mode) else Fault.NOT_A_FILE
+    return Status(status.st_size, *disk_stamps([status])) if stat.S_ISREG(status.st_mode) else Fault.NOT_A_FILE
 
 
 def _each(function: Callable[..., T], *columns: Iterable[Any]) -> list[T | Fault | OSError]:
@@ -137,16 +140,17 @@ def _open_batch(paths: Sequence[str], first: int, advise: bool) -> tuple[_Opened
     return opened, failed
 
 
-def _read_batch(opened: _Opened) -> Iterable[tuple[int, bytes | Neighbours[bytes] | Fault | OSError]]:
+def _read_batch(opened: _Opened) -> Iterable[tuple[int, Contents | Fault | OSError]]:
     """Read small files all at once, and anything else one by one."""
     positions, fds = opened
     with suppress(OSError):
-        sizes = list(map(os.lseek, fds, repeat(0), repeat(os.SEEK_END)))
-        if sum(sizes) <= _BATCH_BYTES:
-            contents = Neighbours(map(os.pread, fds, sizes, repeat(0)))
+        statuses = list(map(os.fstat, fds))
+        sizes = list(map(_SIZE, statuses))
+        if fds and sum(sizes) <= _BATCH_BYTES:
+            contents = Contents(map(os.pread, fds, sizes, repeat(0)), disk_stamps(statuses))
             if list(map(len, contents)) == sizes:
                 is_run = isinstance(positions, range)
-                return [(positions[0], contents)] if is_run else zip(positions, contents, strict=True)
+                return [(positions[0], contents)] if is_run else zip(positions, contents.apart(), strict=True)
     return zip(positions, map(_contents, fds), strict=True)
 
 
@@ -158,7 +162,7 @@ def _close_batch(opened: _Opened) -> None:
         _each(os.close, fds)
 
 
-def read_ahead(paths: Sequence[str]) -> Outcomes[bytes]:
+def read_ahead(paths: Sequence[str]) -> Outcomes[Contents]:
     """Read in order, while the kernel already fetches the next batches. Four times as fast on a cold disk."""
     batches: deque[_Opened] = deque()
     # Enough to keep the disk busy while the caller decodes, within half of the descriptors allowed.
@@ -278,11 +282,11 @@ class LocalStore(Store):
             for position, later in outcomes:
                 yield position + done, later
 
-    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
+    def _read(self, names: Sequence[str]) -> Outcomes[Contents]:
         return self._by_latency(read_file, self._paths(names), read_ahead)
 
-    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
-        return self._by_latency(file_size, self._paths(names))
+    def _status(self, names: Sequence[str]) -> Outcomes[Status]:
+        return self._by_latency(file_status, self._paths(names))
 
     def _ranges(self, ranges: Sequence[ByteRange]) -> Outcomes[bytes]:
         return self._by_latency(read_range, [(f"{self.url}/{name}", start, stop) for name, start, stop in ranges])

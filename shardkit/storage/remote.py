@@ -16,6 +16,7 @@ from shardkit.errors import Fault, OutputError, ShardkitError, StorageError
 from shardkit.redaction import SECRET_NAME, redact
 from shardkit.storage.address import ALIASES, ENDPOINTS, Address
 from shardkit.storage.base import TEMPORARY, Backoff, ByteRange, Outcomes, Page, Store, in_order
+from shardkit.storage.stamps import Contents, Status
 from shardkit.storage.window import Admit
 
 if TYPE_CHECKING:
@@ -106,13 +107,13 @@ class RemoteStore(Store):
                     raise StorageError(f"{self}: {self.explain(outcome)}.")
                 yield position, outcome
 
-    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
+    def _read(self, names: Sequence[str]) -> Outcomes[Contents]:
         client = self._client().bulk
         return self._attempt(client, client.read, list(map(self.address.join, names)))
 
-    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
+    def _status(self, names: Sequence[str]) -> Outcomes[Status]:
         client = self._client().bulk
-        return self._attempt(client, lambda path, _: client.size(path), list(map(self.address.join, names)))
+        return self._attempt(client, lambda path, _: client.status(path), list(map(self.address.join, names)))
 
     def _ranges(self, ranges: Sequence[ByteRange]) -> Outcomes[bytes]:
         client = self._client().bulk

@@ -1,4 +1,4 @@
-"""The sizes of many files, by listing their folders where that takes fewer requests than asking for each."""
+"""The sizes or stamps of many files, by listing their folders where that takes fewer requests than asking for each."""
 
 import posixpath
 from collections import Counter
@@ -10,6 +10,7 @@ import numpy as np
 from shardkit.errors import Fault
 from shardkit.runtime.arrays import Array, any_has, hashes, pick
 from shardkit.storage import Root
+from shardkit.storage.stamps import NO_STAMP, Status
 
 _FEWEST_TO_LIST = 8
 _ROWS_A_PAGE = 50  # a page of 1,000 names takes about as long as this many single look-ups
@@ -30,11 +31,13 @@ def _folder(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
 
-class SizeSurvey:
-    """Finds each distinct name's size, holding 17 bytes a name. Names are known by 64-bit hashes.
+class _Survey:
+    """Finds one `field` of each distinct name's `Status`, holding 17 bytes a name. Names are known by 64-bit hashes.
 
     `batches` yields all the names, and is called more than once.
     """
+
+    field: str
 
     def __init__(self, root: Root, batches: Callable[[], Iterable[list[str]]], count: int) -> None:
         self._root, self._batches = root, batches
@@ -52,15 +55,15 @@ class SizeSurvey:
         every.sort()
         self._hashes = every[np.r_[True, every[1:] != every[:-1]][:at]]
         del every
-        self._sizes = np.full(len(self._hashes), _UNKNOWN)
+        self._values = np.full(len(self._hashes), _UNKNOWN)
         self._seen = np.zeros(len(self._hashes), bool)
         self.known_good: list[str] = []
 
-    def _note(self, names: list[str], sizes: list[int]) -> None:
-        own = hashes(names)
+    def _note(self, folder: str, files: list[tuple[str, Status]]) -> None:
+        own = hashes([folder + name for name, _ in files])
         at = self._hashes.searchsorted(own).clip(max=len(self._hashes) - 1)
         wanted = self._hashes[at] == own
-        self._sizes[at[wanted]] = np.array(sizes, np.int64)[wanted]
+        self._values[at[wanted]] = np.array([getattr(status, self.field) for _, status in files], np.int64)[wanted]
 
     def _list(self) -> set[str]:
         """List the folders that pay. Return those that were listed to their end."""
@@ -81,7 +84,7 @@ class SizeSurvey:
                 for (folder, name, _, allowed), page in zip(batch, pages, strict=True):
                     if page is None:
                         continue
-                    self._note([folder + file for file, _ in page[0]], [size for _, size in page[0]])
+                    self._note(folder, page[0])
                     if page[1] is None:
                         complete.add(folder)
                     elif allowed > 1:
@@ -89,13 +92,13 @@ class SizeSurvey:
         return complete
 
     def _ask(self, names: list[str]) -> list[int]:
-        sizes = [0] * len(names)
-        for at, size in self._root.stat(names, self.known_good):
-            sizes[at] = -size if isinstance(size, Fault) else size
-        return sizes
+        values = [0] * len(names)
+        for at, status in self._root.status(names, self.known_good):
+            values[at] = -status if isinstance(status, Fault) else getattr(status, self.field)
+        return values
 
     def results(self) -> Iterator[tuple[Array, Array]]:
-        """For each batch, yield the sizes, where a fault is its negative, and which names came before."""
+        """For each batch, yield the values, where a fault is its negative, and which names came before."""
         self.known_good = sorted(compress(self._spread, np.array(self._ask(self._spread)) >= 0))
         complete = self._list()
         for names in map(normalised, self._batches()):
@@ -104,13 +107,27 @@ class SizeSurvey:
             is_repeat[np.unique(at, return_index=True)[1]] = False
             is_repeat |= self._seen[at]
             self._seen[at] = True
-            open_rows = np.flatnonzero(~is_repeat & (self._sizes[at] == _UNKNOWN))
+            open_rows = np.flatnonzero(~is_repeat & (self._values[at] == _UNKNOWN))
             if complete:
                 is_absent = np.array([_folder(names[row]) in complete for row in open_rows], bool)
-                self._sizes[at[open_rows[is_absent]]] = -Fault.MISSING
+                self._values[at[open_rows[is_absent]]] = -Fault.MISSING
                 open_rows = open_rows[~is_absent]
-            self._sizes[at[open_rows]] = self._ask(pick(names, open_rows.tolist()))
-            sizes = self._sizes[at]
+            self._values[at[open_rows]] = self._ask(pick(names, open_rows.tolist()))
+            values = self._values[at]
             if not self.known_good:
-                self.known_good = pick(names, np.flatnonzero(sizes >= 0)[:1].tolist())
-            yield sizes, is_repeat
+                self.known_good = pick(names, np.flatnonzero(values >= 0)[:1].tolist())
+            yield values, is_repeat
+
+
+class SizeSurvey(_Survey):
+    field = "size"
+
+
+class _StampSurvey(_Survey):
+    field = "stamp"
+
+
+def current_stamps(root: Root, batches: Callable[[], Iterable[list[str]]], count: int) -> Iterator[Array]:
+    """For each batch, yield the stamps that a read would give now. A file that cannot be read has `NO_STAMP`."""
+    for stamps, _ in _StampSurvey(root, batches, count).results():
+        yield np.maximum(stamps, NO_STAMP)

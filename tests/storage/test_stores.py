@@ -4,9 +4,10 @@ import pytest
 
 import shardkit
 from helpers import Crash, contents, encoded, indices, pixels, shard_files, tree, write
+from servers import stamps_now, stamps_read
 from shardkit.dataset.index import Index
 from shardkit.errors import DatasetError, Fault, OutputError, StorageError
-from shardkit.storage import connect
+from shardkit.storage import Root, connect
 
 WRITABLE = ["local", "s3", "gs", "sftp"]
 KINDS = [*WRITABLE, "http", "zip", "tar"]
@@ -50,6 +51,21 @@ def test_names_are_literal_and_absence_is_told(place, kind):
 def test_a_large_file_among_small_ones(place, kind):
     files = {"small": b"s", "large": bytes(range(256)) * 20_000}
     assert dict(store_of(place(kind, files)).read(list(files))) == dict(enumerate(files.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stamp_changes_with_its_file(place, kind):
+    files = {f"listed/{number}": b"old" for number in range(9)} | {"alone": b"old"}
+    folder, names = place(kind, files), [*files, "listed/gone"]
+    before = stamps_read(Root(store_of(folder)), names)
+    assert stamps_now(Root(store_of(folder)), names) == before
+    assert [stamp > 0 for stamp in before] == [True] * 10 + [False]
+    folder.put({"listed/4": b"new", "alone": b"new"})
+    after = stamps_now(Root(store_of(folder)), names)
+    assert stamps_read(Root(store_of(folder)), names) == after
+    changed = [name for name, old, new in zip(names, before, after, strict=True) if old != new]
+    assert changed == (list(files) if kind == "tar" else ["listed/4", "alone"])
 
 
 @pytest.mark.parametrize("kind", WRITABLE)

@@ -13,6 +13,7 @@ from shardkit.schema.block import Block
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.lines import decode_whole
 from shardkit.storage.base import Files, Outcomes
+from shardkit.storage.stamps import Contents, Status, content_stamp
 
 _BATCH = 1024  # the pages that a batch has touched leave memory with it
 _BLOCK = 16384
@@ -37,16 +38,16 @@ class LmdbFiles(Files):
         except lmdb.Error as error:
             raise StorageError(f"cannot read {self} as LMDB: {error}") from None
 
-    def _read(self, names: Sequence[str]) -> Outcomes[bytes]:
-        at = 0
-        while at < len(names):
+    def _read(self, names: Sequence[str]) -> Outcomes[Contents]:
+        for first in range(0, len(names), _BATCH):
+            keys = map(str.encode, names[first : first + _BATCH])
             with self.transaction() as transaction:
-                for data in map(transaction.get, map(str.encode, names[at : at + _BATCH])):
-                    yield at, Fault.MISSING if data is None else data
-                    at += 1
+                for at, data in enumerate(map(transaction.get, keys), first):
+                    yield at, Fault.MISSING if data is None else Contents([data], [content_stamp(data)])
 
-    def _stat(self, names: Sequence[str]) -> Outcomes[int]:
-        return ((at, data if isinstance(data, Fault) else len(data)) for at, data in self.read(names))
+    def _status(self, names: Sequence[str]) -> Outcomes[Status]:
+        for at, found in self.read_neighbours(names):
+            yield at, found if isinstance(found, Fault) else Status(len(found[0]), found.stamps[0])
 
 
 def _image_keys(numbers: range) -> list[str]:

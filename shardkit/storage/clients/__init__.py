@@ -12,6 +12,7 @@ from typing import Any
 from shardkit.errors import MissingExtra
 from shardkit.storage.address import Address
 from shardkit.storage.clients.base import Client
+from shardkit.storage.stamps import NO_STAMP, disk_stamps
 
 _clients: dict[Hashable, Client] = {}
 _lock = threading.RLock()
@@ -25,7 +26,7 @@ def _general(address: Address, options: dict[str, Any]) -> Client:
 
     from shardkit.storage.clients.serial import ArchiveClient, SerialClient
 
-    inner = address.inner
+    inner, stamp = address.inner, NO_STAMP
     if inner and inner.protocol != "file":
         protocol = inner.origin.partition(":")[0]
         blocks = {_ARCHIVE_BLOCKS[inner.protocol]: 1 << 20} if inner.protocol in _ARCHIVE_BLOCKS else {}
@@ -34,6 +35,7 @@ def _general(address: Address, options: dict[str, Any]) -> Client:
         if inner and inner.protocol == "file" and address.is_archive:
             # Opened here, since fsspec would take its name as a pattern. It stays open as long as the client.
             file = open(inner.path, "rb")  # noqa: SIM115
+            [stamp] = disk_stamps([os.fstat(file.fileno())])
             packing = {"compression": fsspec.utils.infer_compression(inner.path)} if address.protocol == "tar" else {}
             fs = fsspec.filesystem(address.protocol, fo=file, **packing)
         else:
@@ -41,7 +43,7 @@ def _general(address: Address, options: dict[str, Any]) -> Client:
     except ImportError as error:
         raise MissingExtra(f"{address.protocol}:// needs a package that is not installed: {error}") from None
     if address.is_archive:
-        return ArchiveClient(fs)
+        return ArchiveClient(fs, stamp)
     return Client(fs) if fs.async_impl and not inner else SerialClient(fs)
 
 

@@ -8,6 +8,7 @@ import fsspec.asyn
 
 from shardkit.errors import Fault, ShardkitError
 from shardkit.storage.base import Item, Outcomes, Page
+from shardkit.storage.stamps import NO_STAMP, Contents, Status, version_stamp
 from shardkit.storage.window import Admit, PendingCall, Refused, Window, in_flight
 
 CONNECT_SECONDS, SILENT_SECONDS = 10, 20
@@ -75,19 +76,24 @@ class Client:
         finally:
             loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
 
-    async def read(self, path: str, admit: Admit) -> bytes:
+    async def read(self, path: str, admit: Admit) -> Contents:
         # The size is unknown until the body is here, so only so much of it is asked for.
-        data = await self.range(path, 0, _FIRST_BYTES)
-        if len(data) != _FIRST_BYTES:
-            return data
-        admit(size := await self.size(path))
-        return data + await self.range(path, _FIRST_BYTES, size) if size > len(data) else data
+        data, version = await self._range_and_version(path, 0, _FIRST_BYTES)
+        if len(data) == _FIRST_BYTES:
+            admit(size := (await self.status(path)).size)
+            if size > len(data):
+                data += await self.range(path, _FIRST_BYTES, size)
+        return Contents([data], [version_stamp(len(data), version)])
+
+    async def _range_and_version(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
+        """fsspec's reads tell no version, and asking for it would take another request."""
+        return bytes(await self.fs._cat_file(path, start=start, end=stop)), None
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
-        return bytes(await self.fs._cat_file(path, start=start, end=stop))
+        return (await self._range_and_version(path, start, stop))[0]
 
-    async def size(self, path: str) -> int:
-        return file_size(await self.fs._info(path))
+    async def status(self, path: str) -> Status:
+        return file_status(await self.fs._info(path))
 
     async def download(self, path: str, local: str) -> None:
         await self.fs._get_file(path, local)
@@ -110,15 +116,15 @@ class Client:
         """Remove an empty folder, where there are folders."""
 
     async def move(self, source: str, target: str) -> None:
-        await self.size(source)
+        await self.status(source)
         await self.fs._cp_file(source, target)
         await self.delete(source)
 
 
-def file_size(info: dict[str, Any]) -> int:
+def file_status(info: dict[str, Any]) -> Status:
     if info["type"] == "directory":
         raise IsADirectoryError
-    return int(info["size"])
+    return Status(int(info["size"]), NO_STAMP)
 
 
 def base_names(folder: str, paths: list[str]) -> list[str]:

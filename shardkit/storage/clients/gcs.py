@@ -6,8 +6,14 @@ from typing import Any
 from shardkit.errors import Fault, MissingExtra
 from shardkit.storage.base import Page
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
+from shardkit.storage.stamps import NO_STAMP, Status, version_stamp
 
 MissingExtra.load("gcsfs", "Reading and writing gs://", "gcs")
+
+
+def _status(item: dict[str, Any]) -> Status:
+    size = int(item["size"])
+    return Status(size, version_stamp(size, item.get("generation")))
 
 
 class GCSClient(Client):
@@ -26,32 +32,35 @@ class GCSClient(Client):
             return Fatal(f"{error}. No credentials were found; run `gcloud auth application-default login`")
         return Fault.FORBIDDEN if str(error).startswith("Forbidden") else super().outcome(error)
 
-    async def _request(self, path: str, *arguments: str, **options: Any) -> bytes:
+    async def _request(self, path: str, *arguments: str, **options: Any) -> tuple[Any, bytes]:
         """GET without the library's own retries, which would outlast ours. It has no public way to turn them off."""
         once = self.fs._request.__wrapped__
-        return bytes((await once(self.fs, "GET", path, *arguments, **options))[3])
+        _, headers, _, body = await once(self.fs, "GET", path, *arguments, **options)
+        return headers, bytes(body)
 
-    async def range(self, path: str, start: int, stop: int) -> bytes:
+    async def _range_and_version(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
         try:
-            return await self._request(self.fs.url(path), headers={"Range": f"bytes={start}-{stop - 1}"})
+            headers, data = await self._request(self.fs.url(path), headers={"Range": f"bytes={start}-{stop - 1}"})
         except Exception as error:
             if getattr(error, "code", None) != 416:
                 raise
-            return b""
+            return b"", None
+        return data, headers.get("x-goog-generation")
 
-    async def size(self, path: str) -> int:
-        return int(json.loads(await self._request("b/{}/o/{}", *path.split("/", 1)))["size"])
+    async def status(self, path: str) -> Status:
+        return _status(json.loads((await self._request("b/{}/o/{}", *path.split("/", 1)))[1]))
 
-    async def _list(self, folder: str, token: str, **options: str) -> tuple[list[tuple[str, int]], str | None]:
+    async def _list(self, folder: str, token: str, **options: str) -> Page:
         bucket, _, key = folder.partition("/")
         prefix = key and key + "/"
-        answer = json.loads(await self._request("b/{}/o", bucket, prefix=prefix, pageToken=token or None, **options))
-        found = [(one["name"], int(one["size"])) for one in answer.get("items", ())]
-        found += [(name[:-1], 0) for name in answer.get("prefixes", ())]
-        return [(name[len(prefix) :], size) for name, size in found if name != prefix], answer.get("nextPageToken")
+        _, body = await self._request("b/{}/o", bucket, prefix=prefix, pageToken=token or None, **options)
+        answer = json.loads(body)
+        found = [(one["name"], _status(one)) for one in answer.get("items", ())]
+        found += [(name[:-1], Status(0, NO_STAMP)) for name in answer.get("prefixes", ())]
+        return [(name[len(prefix) :], status) for name, status in found if name != prefix], answer.get("nextPageToken")
 
     async def page(self, folder: str, token: str) -> Page:
-        return await self._list(folder, token, fields="items(name,size),nextPageToken")
+        return await self._list(folder, token, fields="items(name,size,generation),nextPageToken")
 
     async def names(self, folder: str) -> list[str]:
         found, token = await self._list(folder, "", delimiter="/")

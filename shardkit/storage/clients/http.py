@@ -4,10 +4,12 @@ import os
 import urllib.request
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client
+from shardkit.storage.stamps import Contents, Status, time_stamp, version_stamp
 from shardkit.storage.window import Admit
 
 aiohttp = MissingExtra.load("aiohttp", "Reading http(s)://", "http")
@@ -25,6 +27,13 @@ async def _session(**options: Any) -> Any:
         ),
     }
     return aiohttp.ClientSession(**defaults | options)
+
+
+def _status(size: int, headers: Any) -> Status:
+    if etag := headers.get("ETag"):
+        return Status(size, version_stamp(size, etag))
+    modified = parsedate_tz(headers.get("Last-Modified"))
+    return Status(size, time_stamp(size, modified and mktime_tz(modified)))
 
 
 class HTTPClient(Client):
@@ -56,16 +65,17 @@ class HTTPClient(Client):
                 raise OSError(f"HTTP {answer.status} {answer.reason}{', expired' if b'expired' in text else ''}")
             yield answer
 
-    async def read(self, path: str, admit: Admit) -> bytes:
+    async def read(self, path: str, admit: Admit) -> Contents:
         async with self._ask("GET", path) as answer:
             if answer.content_length is not None and "Content-Encoding" not in answer.headers:
                 admit(answer.content_length)
-                return bytes(await answer.read())
-            data = bytearray()
-            async for piece in answer.content.iter_chunked(_PIECE):
-                data += piece
-                admit(len(data))
-            return bytes(data)
+                data = await answer.read()
+            else:
+                data = bytearray()
+                async for piece in answer.content.iter_chunked(_PIECE):
+                    data += piece
+                    admit(len(data))
+            return Contents([bytes(data)], [_status(len(data), answer.headers).stamp])
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
         async with self._ask("GET", path, Range=f"bytes={start}-{stop - 1}") as answer:
@@ -77,22 +87,22 @@ class HTTPClient(Client):
                 at += len(piece)
             return b"".join(pieces)
 
-    async def size(self, path: str) -> int:
+    async def status(self, path: str) -> Status:
         try:
             async with self._ask("HEAD", path) as answer:
                 if answer.content_length:
-                    return int(answer.content_length)
+                    return _status(answer.content_length, answer.headers)
         except FileNotFoundError:
             raise
         except OSError:
             pass  # a signed URL, and many a server, allows only GET
         async with self._ask("GET", path, Range="bytes=0-0") as answer:
             if answer.status == 416:
-                return 0
+                return _status(0, answer.headers)
             total = answer.headers.get("Content-Range", "").rpartition("/")[2]
             if total.isdigit() or answer.content_length is not None:
-                return int(total if total.isdigit() else answer.content_length)
-            return sum([len(piece) async for piece in answer.content.iter_chunked(_PIECE)])
+                return _status(int(total if total.isdigit() else answer.content_length), answer.headers)
+            return _status(sum([len(piece) async for piece in answer.content.iter_chunked(_PIECE)]), answer.headers)
 
     async def download(self, path: str, local: str) -> None:
         async with self._ask("GET", path) as answer:

@@ -16,6 +16,7 @@ from shardkit.errors import Fault, MissingExtra
 from shardkit.runtime.arrays import T
 from shardkit.storage.base import Item, Outcomes, Page
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
+from shardkit.storage.stamps import NO_STAMP, Contents, Status, time_stamp, version_stamp
 from shardkit.storage.window import Admit, Refused, in_threads
 
 s3fs = MissingExtra.load("s3fs", "Reading and writing s3://", "s3")
@@ -34,6 +35,18 @@ _RESCUES = 64  # this many in a row, and obstore does not suit the store
 
 def _code(error: Exception) -> str:
     return str(getattr(error.__cause__, "response", {}).get("Error", {}).get("Code", ""))
+
+
+def _status(size: int, etag: str | None, modified: datetime | None) -> Status:
+    return Status(size, version_stamp(size, etag) or time_stamp(size, modified.timestamp() if modified else None))
+
+
+def _boto_status(size: int, answer: dict[str, Any]) -> Status:
+    return _status(size, answer.get("ETag"), answer.get("LastModified"))
+
+
+def _obstore_status(meta: dict[str, Any]) -> Status:
+    return _status(meta["size"], meta["e_tag"], meta["last_modified"])
 
 
 class S3Client(Client):
@@ -65,27 +78,29 @@ class S3Client(Client):
         bucket, _, key = path.partition("/")
         return await self.fs._call_s3(method, Bucket=bucket, **{"Key": key} | self.fs.req_kw | arguments)
 
-    async def _get(self, path: str, admit: Admit, **arguments: str) -> bytes:
+    async def _get(self, path: str, admit: Admit, **arguments: str) -> Contents:
         answer = await self._call("get_object", path, **arguments)
         try:
             admit(answer["ContentLength"])
-            return bytes(await answer["Body"].read())
+            data = bytes(await answer["Body"].read())
+            return Contents([data], [_boto_status(len(data), answer).stamp])
         finally:
             answer["Body"].close()
 
-    async def read(self, path: str, admit: Admit) -> bytes:
+    async def read(self, path: str, admit: Admit) -> Contents:
         return await self._get(path, admit)
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
         try:
-            return await self._get(path, lambda size: None, Range=f"bytes={start}-{stop - 1}")
+            return (await self._get(path, lambda size: None, Range=f"bytes={start}-{stop - 1}"))[0]
         except OSError as error:
             if _code(error) != "InvalidRange":
                 raise
             return b""
 
-    async def size(self, path: str) -> int:
-        return int((await self._call("head_object", path))["ContentLength"])
+    async def status(self, path: str) -> Status:
+        answer = await self._call("head_object", path)
+        return _boto_status(answer["ContentLength"], answer)
 
     async def download(self, path: str, local: str) -> None:
         body = (await self._call("get_object", path))["Body"]
@@ -104,13 +119,13 @@ class S3Client(Client):
         with open(local, "rb") as file:
             await self._call("put_object", path, Body=file)
 
-    async def _list(self, folder: str, **arguments: str) -> tuple[list[tuple[str, int]], Any]:
+    async def _list(self, folder: str, **arguments: str) -> tuple[list[tuple[str, Status]], Any]:
         bucket, _, key = folder.partition("/")
         prefix = key and key + "/"
         answer = await self.fs._call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **self.fs.req_kw | arguments)
-        found = [(one["Key"], one["Size"]) for one in answer.get("Contents", ())]
-        found += [(one["Prefix"][:-1], 0) for one in answer.get("CommonPrefixes", ())]
-        return [(name[len(prefix) :], size) for name, size in found if name != prefix], answer
+        found = [(one["Key"], _boto_status(one["Size"], one)) for one in answer.get("Contents", ())]
+        found += [(one["Prefix"][:-1], Status(0, NO_STAMP)) for one in answer.get("CommonPrefixes", ())]
+        return [(name[len(prefix) :], status) for name, status in found if name != prefix], answer
 
     async def names(self, folder: str) -> list[str]:
         found, answer = await self._list(folder, Delimiter="/")
@@ -215,11 +230,12 @@ class BulkS3Client(Client):
         self._rescues += 1
         return result
 
-    async def read(self, path: str, admit: Admit) -> bytes:
-        def fast(store: Any, key: str) -> bytes:
+    async def read(self, path: str, admit: Admit) -> Contents:
+        def fast(store: Any, key: str) -> Contents:
             answer = obstore.get(store, key)
-            admit(answer.range[1])
-            return bytes(answer.bytes())
+            size, stamp = _obstore_status(answer.meta)
+            admit(size)
+            return Contents([bytes(answer.bytes())], [stamp])
 
         return self._either(path, fast, lambda: self._sure.read(path, admit))
 
@@ -229,8 +245,10 @@ class BulkS3Client(Client):
 
         return self._either(path, fast, lambda: self._sure.range(path, start, stop))
 
-    async def size(self, path: str) -> int:
-        return self._either(path, lambda store, key: obstore.head(store, key)["size"], lambda: self._sure.size(path))
+    async def status(self, path: str) -> Status:
+        return self._either(
+            path, lambda store, key: _obstore_status(obstore.head(store, key)), lambda: self._sure.status(path)
+        )
 
     async def page(self, folder: str, token: str) -> Page | None:
         key = folder.partition("/")[2]
@@ -238,7 +256,7 @@ class BulkS3Client(Client):
 
         def fast(store: Any, _: str) -> Page | None:
             pages = obstore.list(store, key or None, offset=prefix + token if token else None, chunk_size=_PAGE)
-            found = [(one["path"][len(prefix) :], one["size"]) for one in next(iter(pages), ())]
+            found = [(one["path"][len(prefix) :], _obstore_status(one)) for one in next(iter(pages), ())]
             return found, found[-1][0] if len(found) >= _PAGE else None
 
         return self._either(folder + "/*", fast, lambda: self._sure.page(folder, token))

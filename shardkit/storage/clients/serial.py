@@ -12,7 +12,8 @@ from typing import IO, Any, cast
 
 from shardkit.errors import Fault
 from shardkit.storage.base import Item, Outcomes
-from shardkit.storage.clients.base import Client, Fatal, base_names, file_size
+from shardkit.storage.clients.base import Client, Fatal, base_names, file_status
+from shardkit.storage.stamps import Contents, Status, version_stamp
 from shardkit.storage.window import Admit, Refused, refuse_too_large
 
 
@@ -36,18 +37,19 @@ class SerialClient(Client):
         file: IO[bytes] = self.fs.open(path, "rb")
         return file
 
-    async def read(self, path: str, admit: Admit) -> bytes:
-        admit(await self.size(path))
+    async def read(self, path: str, admit: Admit) -> Contents:
+        size, stamp = await self.status(path)
+        admit(size)
         with self._open(path) as file:
-            return file.read()
+            return Contents([file.read()], [stamp])
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
         with self._open(path) as file:
             file.seek(start)
             return file.read(stop - start)
 
-    async def size(self, path: str) -> int:
-        return file_size(self.fs.info(path))
+    async def status(self, path: str) -> Status:
+        return file_status(self.fs.info(path))
 
     async def download(self, path: str, local: str) -> None:
         with self._open(path) as source, open(local, "wb") as target:
@@ -71,7 +73,7 @@ class SerialClient(Client):
             self.fs.rmdir(folder)
 
     async def move(self, source: str, target: str) -> None:
-        await self.size(source)
+        await self.status(source)
         self.fs.mv(source, target)
 
 
@@ -79,6 +81,10 @@ class ArchiveClient(SerialClient):
     """A zip or a tar, read in the order in which its members lie."""
 
     read_only = "an archive"
+
+    def __init__(self, fs: Any, stamp: int) -> None:
+        super().__init__(fs)
+        self._stamp = stamp
 
     @cached_property
     def _members(self) -> dict[str, tuple[int, int | None, Any]]:
@@ -123,8 +129,11 @@ class ArchiveClient(SerialClient):
         _, entry = self._member(path)
         return cast(IO[bytes], self.fs.zip.open(entry) if hasattr(self.fs, "zip") else self.fs.tar.extractfile(entry))
 
-    async def size(self, path: str) -> int:
-        return self._member(path)[0]
+    async def status(self, path: str) -> Status:
+        size, entry = self._member(path)
+        if hasattr(self.fs, "zip"):
+            return Status(size, version_stamp(size, (entry.CRC, entry.date_time)))
+        return Status(size, version_stamp(size, self._stamp))  # a tar has no checksum of a member's contents
 
     async def names(self, folder: str) -> list[str]:
         prefix = folder + "/"

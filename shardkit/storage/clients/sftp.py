@@ -11,6 +11,7 @@ from typing import Any
 
 from shardkit.errors import Fault, MissingExtra
 from shardkit.storage.clients.base import CONNECT_SECONDS, SILENT_SECONDS, Client, Fatal
+from shardkit.storage.stamps import Contents, Status, time_stamp
 from shardkit.storage.window import Admit
 
 asyncssh = MissingExtra.load("asyncssh", "Reading and writing sftp://", "sftp")
@@ -55,21 +56,22 @@ class SFTPClient(Client):
                 self._opening.result()[0].close()
         return super().outcome(error)
 
-    async def read(self, path: str, admit: Admit) -> bytes:
+    async def read(self, path: str, admit: Admit) -> Contents:
         try:
             async with (await self._sftp()).open(path, "rb") as file:
-                admit(size := _size(await file.stat()))
-                return await _read(file, 0, size)
+                size, stamp = _status(await file.stat())
+                admit(size)
+                return Contents([await _read(file, 0, size)], [stamp])
         except asyncssh.SFTPFailure:
-            await self.size(path)  # some servers say no more than that of a folder
+            await self.status(path)  # some servers say no more than that of a folder
             raise
 
     async def range(self, path: str, start: int, stop: int) -> bytes:
         async with (await self._sftp()).open(path, "rb") as file:
             return await _read(file, start, stop - start)
 
-    async def size(self, path: str) -> int:
-        return _size(await (await self._sftp()).stat(path))
+    async def status(self, path: str) -> Status:
+        return _status(await (await self._sftp()).stat(path))
 
     async def download(self, path: str, local: str) -> None:
         await (await self._sftp()).get(path, local, follow_symlinks=True, sparse=False)
@@ -103,7 +105,7 @@ async def _read(file: Any, start: int, size: int) -> bytes:
     return data
 
 
-def _size(attributes: Any) -> int:
+def _status(attributes: Any) -> Status:
     if attributes.type != asyncssh.FILEXFER_TYPE_REGULAR:
         raise IsADirectoryError
-    return int(attributes.size)
+    return Status(attributes.size, time_stamp(attributes.size, attributes.mtime))
