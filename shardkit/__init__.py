@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardkit.tools.preview import preview as preview
     from shardkit.tools.verify import verify as verify
     from shardkit.writing.api import write as write
-    from shardkit.writing.execute import Report as Report
+    from shardkit.writing.report import Report as Report
 
 __version__ = "0.1.0"
 _HOMES = {
@@ -40,7 +40,7 @@ _HOMES = {
     "tools.preview": ["preview"],
     "tools.verify": ["verify"],
     "writing.api": ["write"],
-    "writing.execute": ["Report"],
+    "writing.report": ["Report"],
 }
 # The Keras callbacks are left out, or `import *` would load Keras.
 __all__ = sorted(name for home, names in _HOMES.items() if home != "adapters.keras" for name in names)

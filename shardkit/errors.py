@@ -7,11 +7,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from shardkit.redaction import redact_within
+
 NEEDS_LESS_MEMORY = "The same command resumes; fewer --workers need less memory."
 
 
 class ShardkitError(Exception):
     """Base of every error that shardkit raises on purpose. The message names the cause and the fix."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redact_within(one) if isinstance(one, str) else one for one in arguments))
 
 
 class UsageError(ShardkitError, ValueError):
@@ -91,7 +96,7 @@ class DatasetError(ShardkitError):
     def at(cls, file: str, record: int | None, problem: str) -> "DatasetError":
         error = cls(
             f"{file}{'' if record is None else f', record {record}'}: {problem}. "
-            "Restore it from a copy, or write the split again; if it was just overwritten, open it anew."
+            "Restore it from a copy, or write the dataset to a new folder; if it was just overwritten, open it anew."
         )
         error.place = file, record, problem
         return error
@@ -153,6 +158,9 @@ class Fault(IntEnum):
     UNCLEAR_DEPTH = 23, "the image has more than 8 bits, and it is unclear which value is white"
     REFUSED = 24, "the store refuses this one file for good, as for a bad request, a legal block or an archived object"
     BAD_NAME = 25, "the file's name is not UTF-8; rename it"
+    # These two are no rejects, and neither is FILTERED: nothing is wrong with such a row.
+    STORED = 26, "the dataset has this image with this label already"
+    OTHER_SIDE = 27, "the same image is on another side of the holdout"
 
     detail: str
 
@@ -168,6 +176,8 @@ class Fault(IntEnum):
 
 # These stop the run: the image is sound, and leaving it out would depend on the machine or on a guess.
 FATAL = [Fault.OUT_OF_MEMORY, Fault.UNCLEAR_DEPTH]
+# These show only once a sound image has been read, and compared with others.
+COPIES = [Fault.STORED, Fault.OTHER_SIDE]
 
 
 class BadImage(ShardkitError, ValueError):

@@ -26,3 +26,7 @@ def split_words(name: str) -> list[str]:
 def split_named(name: str) -> str | None:
     """Return the split that a name stands for, such as "val" for "annotation_val.txt", if it stands for one."""
     return "_".join(split_words(name)) or None
+
+
+def is_training_name(name: str) -> bool:
+    return any(SPLIT_WORDS[word] for word in split_words(name))

@@ -1,48 +1,105 @@
-"""Take passwords and signatures out of URLs, before they are stored or shown."""
+"""Take passwords and signatures out of URLs, however they are spelled, before they are stored or shown.
+
+Every error and every log record passes through `redact_within`. What is left of a URL is for people: two images
+may look the same afterwards, and `hidden_query` tells them apart.
+"""
 
 import hashlib
 import re
+from urllib.parse import unquote
 
 from shardkit.names import IMAGE_NAME
 
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
+# These surely prove who asks, and say nothing of which image is meant. The short ones are Azure's.
+_CREDENTIAL = re.compile(
+    r"(?i)x-(?:amz|goog|oss|cos)-.*|s(?:[etpvri]|pr|ip|k[a-z]+)|key-pair-id|googleaccessid|.*(?:api|access)[-_]?key.*"
+    r"|.*(?:sig|signature|token|secret|credentials?|auth|pass(?:word)?|pwd|policy|expires|cookie)"
+)
 
-# The second form is a password with a slash in it: after the colon comes no port, and no link of a chain.
-_USER = re.compile(r"(?<=://)(?:[^/]*@|[^/:\[]*:(?![0-9]*(?:/|$)|:)[^@]*@)")
-_QUERY = re.compile(r"(https?://[^?]*)\?(.*)", re.I | re.S)
-_URL = re.compile(r"\w{1,16}://[^\s'\"<>]+")
+_SCHEMES = r"https?|s?ftps?|ssh|s3a?|gs|gcs|az|abfss?|wasbs?"
+# JSON may escape a URL's marks, Windows turns its slashes round, and pathlib leaves one of the two after the scheme.
+_JSON_ESCAPE = re.compile(r"\\+(?:u00(2[6fF]|3[adfADF]|40)|(?=/))")
+_START = re.compile(rf"(?i)\b({_SCHEMES}):/+")
+_USER = re.compile(
+    r"(?<=://)(?:[^/]*@"
+    r"|[^/:\[]*:(?![0-9]*(?:/|$)|:)[^@]*@"  # a password with a slash in it: after the colon comes no port or chain
+    r"|[^/:\[]*:[0-9]*[A-Za-z][^/]*$)"  # one in a line that is cut before the host
+    r"|(?:^|(?<=^//))[A-Za-z][\w.-]*:[^/@]+@(?=[\w.-]+[:/])"  # one with no scheme, as scp takes it
+)
+_CONTAINER = re.compile(r"(?i)(?:abfs|wasb)s?://[a-z0-9$-]+@")  # Azure names it where others name a user
+_QUERY = re.compile(r"((?:https?|az|abfss?|wasbs?)://[^?#]*)(?:\?|#(?=[^#]*=))(.*)", re.I | re.S)
+_URL = re.compile(r"\b\w{1,16}:(?:[/\\]|[^\s/@'\"<>]{1,200}@)[^\s'\"<>]+")
 _DIGEST = re.compile("~[0-9a-f]{16}")
+
+
+def _plainly_spelled(location: str) -> str:
+    if "\\" in location:
+        location = _JSON_ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", location)
+        location = location.replace("\\", "/")
+    return _START.sub(r"\1://", location)
 
 
 def _is_public(parameter: str) -> bool:
     name, _, value = parameter.partition("=")
+    if _DIGEST.fullmatch(value):
+        return True
+    if SECRET_NAME.search(name):
+        return False
+    if IMAGE_NAME.search(value):  # which may be a URL of its own, behind a proxy
+        inner = unquote(value)
+        return "?" not in inner and _without_user(inner) == inner
     # Every CDN has its own name for a signature, but none is short.
-    is_short = len(value or name) < (16 if value.isdigit() else 8)
-    return bool(_DIGEST.fullmatch(value) or (not SECRET_NAME.search(name) and (is_short or IMAGE_NAME.search(value))))
+    return len(value or name) < (16 if value.isdigit() else 8)
+
+
+def _without_user(url: str) -> str:
+    return _USER.sub(lambda found: found[0] if _is_container(url, found.end()) else "", url)
+
+
+def _is_container(url: str, end: int) -> bool:
+    return any(found.end() == end for found in _CONTAINER.finditer(url))
 
 
 def redact(location: str) -> str:
-    """Return a path or URL without its user, password and signature."""
-    if "://" not in location:
+    """Return a path or URL without its user, password and signature. One that has none stays as it is spelled."""
+    if ":" not in location:
         return location
-    location = _USER.sub("", location)
-    if found := _QUERY.search(location):
-        kept = "&".join(filter(_is_public, found[2].split("&")))
-        return location[: found.end(1)] + (kept and "?" + kept)
-    return location
+    plain = _plainly_spelled(location)
+    shown = _without_user(plain)
+    if found := _QUERY.search(shown):
+        parameters = found[2].split("&")
+        if (kept := list(filter(_is_public, parameters))) != parameters:
+            shown = shown[: found.end(1)] + ("?" if kept else "") + "&".join(kept)
+    return location if shown == plain else shown
 
 
 def redact_image(location: str) -> str:
-    """As `redact`, but where only the query tells one image from another, what may be its id stays as a digest."""
-    if (found := _QUERY.search(location)) and not IMAGE_NAME.search(found[1]):
+    """As `redact`, but in a URL that names no image file, what may be the image's id stays as a digest."""
+    if "?" in location and (found := _QUERY.search(plain := _plainly_spelled(location))):
         parameters = found[2].split("&")
         for at, parameter in enumerate(parameters):
             name, equals, _ = parameter.partition("=")
-            if not _is_public(parameter) and (name.lower() == "key" or not SECRET_NAME.search(name)):
+            if _stays_as_digest(found[1], parameter):
                 digest = hashlib.sha256(parameter.encode()).hexdigest()[:16]
                 parameters[at] = f"{name if equals else 'id'}=~{digest}"
-        location = location[: found.start(2)] + "&".join(parameters)
+        if (query := "&".join(parameters)) != found[2]:
+            location = plain[: found.start(2)] + query
     return redact(location)
+
+
+def _stays_as_digest(file: str, parameter: str) -> bool:
+    name = parameter.partition("=")[0]
+    may_be_id = name.lower() == "key" or not SECRET_NAME.search(name)
+    return may_be_id and not IMAGE_NAME.search(file) and not _is_public(parameter)
+
+
+def hidden_query(location: str) -> str:
+    """Return the parameters that `redact_image` leaves no trace of, and that may yet say which image is meant."""
+    if "?" not in location or not (found := _QUERY.search(_plainly_spelled(location))):
+        return ""
+    hidden = (one for one in found[2].split("&") if not _is_public(one) and not _stays_as_digest(found[1], one))
+    return "&".join(sorted(one for one in hidden if not _CREDENTIAL.fullmatch(one.partition("=")[0])))
 
 
 def redact_within(message: str) -> str:

@@ -20,7 +20,20 @@ _STORAGE_OPTION = "for fsspec, as in anon=true or s3.profile=work; may be repeat
 _WHITE_LEVEL = "the value that is white in images of more than 8 bits, as in 4095 (default: from all of them)"
 
 
+class _Once(argparse.Action):
+    """Stores an option's value. argparse's own action would drop all but the last."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, option: str | None = None) -> None:
+        if option and hasattr(namespace, self.dest):
+            parser.error(f"{option} is given more than once, and takes one value")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _Once)
+
     def error(self, message: str) -> Any:
         self.exit(2, f"{self.prog}: {safe_lines(message)}\nSee '{self.prog} --help'.\n")
 
@@ -57,6 +70,11 @@ def _add_parsing_options(group: Any) -> Any:
     return add
 
 
+def _add_split_options(add: Any) -> None:
+    add("--only-split", metavar="NAME", help="take just this one of the splits that the data names")
+    add("--ignore-splits", action="store_true", help="put all rows in one split, whatever the data names")
+
+
 def _manifests(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument("manifests", metavar="MANIFEST", nargs="+", help="a list of images and labels, or a folder")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -81,8 +99,9 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("shards").add_argument
     add("--format", choices=FORMATS, help="default: tfrecord")
     add("--shard-size", metavar="SIZE", help="samples (10000) or bytes (128MB, the default)")
-    add("--split", metavar="NAME", help="default: train; from a dataset, all of its splits")
-    add("--holdout", metavar="NAME=SHARE", action="append", help="as in val=2%%; a row's path alone decides its side")
+    add("--split", metavar="NAME", action="append", help="once, or once for each list (default: as named, else train)")
+    _add_split_options(add)
+    add("--holdout", metavar="NAME=SHARE", action="append", help="as in val=2%%; a row's path decides its side")
     add("--seed", type=int, metavar="N", help="of the global shuffle (default: 0)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the manifest's order")
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
@@ -136,6 +155,7 @@ def _index(parser: argparse.ArgumentParser) -> None:
     add = _dataset(parser, split="for adopted shards (default: as their names say, else train)")
     add("--quiet", action="store_true", help="show no progress")
     add = parser.add_argument_group("shards that others wrote").add_argument
+    _add_split_options(add)
     add("--shards", metavar="PATTERN", help="which files, as in 'train-*' (default: by their extensions)")
     for name in "image", "label", "path":
         add(f"--{name}-key", metavar="KEY", help=f"the feature or tar extension with the {name} (default: a usual one)")

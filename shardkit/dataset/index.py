@@ -11,13 +11,15 @@ from typing import IO, Any
 from shardkit.dataset.paths import RecordedRoot
 from shardkit.errors import DatasetError
 from shardkit.formats import FORMATS
-from shardkit.names import SPLIT_WORDS, split_words
+from shardkit.names import is_training_name, split_words
+from shardkit.redaction import redact, redact_line
 from shardkit.runtime.display import excerpt, json_line
 from shardkit.schema.field import Schema
 from shardkit.storage import PRIVATE, Store
 
 INDEX_FILE = "shardkit.json"
-VERSION = 1
+VERSION = 2
+LISTS = ("rejects", "left-out")  # of rows, which a run may write for each split
 
 
 def shard_name(split: str, number: int, format: str) -> str:
@@ -37,6 +39,11 @@ def sidecar_name(shard: str) -> str:
 def offsets_name(shard: str) -> str:
     """Name the index that other tools read. Energon's own, which is binary, is called x.tar.idx."""
     return f"{PRIVATE}/{shard.removesuffix('.tar').removesuffix('.tfrecord')}.idx"
+
+
+def hashes_name(shard: str) -> str:
+    """Name the file that keeps the content hashes of a shard whose sidecar has none."""
+    return f"{PRIVATE}/{shard}.hashes"
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ class Split:
     format: str
     image_extension: str
     shards: list[Shard]
+    drawn_from: str | None = None  # the split that a holdout took these samples from
 
     @property
     def count(self) -> int:
@@ -82,7 +90,7 @@ class Run:
     split: str
     settings: dict[str, Any]
     manifests: list[dict[str, Any]]
-    roots: list[list[Any]]  # the first row of each, the root, and the prefix that paths drop
+    roots: list[list[Any]]  # each is a `RecordedRoot`
     first_row: int
     end_row: int
     rows: int
@@ -91,18 +99,36 @@ class Run:
     rejects: dict[str, int]  # by reason
     rejects_file: str | None  # in the private folder
     mask_values: list[int] | None = None
+    on_other_side: int = 0  # those of the filtered rows whose image is on another side of the holdout
+    left_out_file: str | None = None  # which lists them
+    # Those of the dataset that the run copied. They are none of its rows, but its lists start with that dataset's.
+    earlier_rejects: dict[str, int] = field(default_factory=dict)
 
     @property
     def rejects_path(self) -> str:
         return f"{PRIVATE}/{self.rejects_file}"
 
+    @property
+    def lists(self) -> list[str]:
+        return [f"{PRIVATE}/{name}" for name in (self.rejects_file, self.left_out_file) if name]
+
     def __post_init__(self) -> None:
-        if "/" in (self.rejects_file or ""):
-            raise ValueError(f"{self.rejects_file!r} is no file name")
+        if "/" in (names := f"{self.rejects_file} {self.left_out_file}"):
+            raise ValueError(f"{names!r} are no file names")
+        self.roots = [[first, root, prefix and redact(prefix), *rest] for first, root, prefix, *rest in self.roots]
 
 
 def rejects_of(runs: Iterable[Run]) -> Counter[str]:
-    return sum((Counter(run.rejects) for run in runs), Counter[str]())
+    return sum((Counter(run.rejects) + Counter(run.earlier_rejects) for run in runs), Counter[str]())
+
+
+def _drawn_from(split: str, runs: list[Run]) -> str | None:
+    """Format version 1 does not say which splits are held out, but its runs' settings do."""
+    own = {run.fingerprint for run in runs if run.split == split}
+    for run in runs:
+        if run.fingerprint in own and f",{split}=" in "," + run.settings.get("holdout", ""):
+            return run.split
+    return None
 
 
 @dataclass
@@ -151,22 +177,21 @@ class Index:
 
     def is_for_training(self, split: str) -> bool | None:
         """Say whether a split is for training or for evaluation, or return None if nothing tells."""
-        holdouts = ",".join(run.settings.get("holdout", "") for run in self.runs)
-        held_out = set(re.findall(r"([^,=]+)=", holdouts))
-        training = {name for name in self.splits if any(map(SPLIT_WORDS.get, split_words(name)))} - held_out
+        held_out = {name for name, own in self.splits.items() if own.drawn_from}
+        training = {name for name in self.splits if is_training_name(name)} - held_out
         if split in training:
             return True
         return False if training or split in held_out or split_words(split) else None
 
-    def rejects_name(self, split: str) -> str:
-        """Name the list of rejects of a split's next run."""
+    def list_name(self, kind: str, split: str) -> str:
+        """Name one of the `LISTS` of a split's next run."""
         earlier = len(self.runs_of(split))
-        return f"rejects-{split}.{earlier + 1}.jsonl" if earlier else f"rejects-{split}.jsonl"
+        return f"{kind}-{split}.{earlier + 1}.jsonl" if earlier else f"{kind}-{split}.jsonl"
 
     def files(self, split: str) -> list[str]:
         """Return every file of a split, each shard before its sidecar."""
-        rejects = [run.rejects_path for run in self.runs_of(split) if run.rejects_file]
-        return [shard.file for shard in self.shards(split)] + [shard.sidecar for shard in self.shards(split)] + rejects
+        lists = [name for run in self.runs_of(split) for name in run.lists]
+        return [shard.file for shard in self.shards(split)] + [shard.sidecar for shard in self.shards(split)] + lists
 
     def save(self, store: Store) -> None:
         keys = {"version": VERSION, **self.schema.to_index()}
@@ -189,6 +214,9 @@ class Index:
             for name, split in splits.items():
                 split.shards = [Shard(**shard) for shard in keys["splits"][name]["shards"]]
             runs, swap = [Run(**run) for run in keys["runs"]], keys.get("swap")
+            if version == 1:
+                for name, split in splits.items():
+                    split.drawn_from = _drawn_from(name, runs)
             return cls(Schema.from_index(keys), splits, runs, Swap(**swap) if swap else None)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DatasetError(
@@ -232,6 +260,9 @@ class Reject:
     path: str
     reason: str
     detail: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", redact_line(self.path))
 
     def __str__(self) -> str:
         return f"{self.manifest}, line {self.line}: {excerpt(self.path, 200)}: {self.detail}"

@@ -100,6 +100,42 @@ def joined_ranges(
     return list(zip(files[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True)), edges
 
 
+def narrowed(table: Array, kind: np.dtype[np.void]) -> Array:
+    """Return a copy of a table with only the columns of `kind`."""
+    copy = np.empty(len(table), kind)
+    for name in kind.names or ():
+        copy[name] = table[name]
+    return copy
+
+
+def among(values: Array, ordered: Array) -> Array:
+    """As `np.isin`, where the second array is sorted already."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    order = np.argsort(values)  # which spares the cache
+    found = np.empty(len(values), bool)
+    found[order] = ordered.take(ordered.searchsorted(values[order]), mode="clip") == values[order]
+    return found
+
+
+def sorted_together(pieces: Iterable[Array], count: int) -> Array:
+    """Return at most `count` 64-bit hashes, which come in pieces, in order. They are never held twice."""
+    every, filled = np.empty(count, np.uint64), 0
+    for piece in pieces:
+        every[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    every[:filled].sort()
+    return every[:filled]
+
+
+def repeated(ordered: Array) -> Array:
+    """Return the values that a sorted array has more than once."""
+    is_repeat = ordered[1:] == ordered[:-1]
+    is_repeat[1:] &= ~is_repeat[:-1]
+    found: Array = ordered[1:][is_repeat]
+    return found
+
+
 def lengths(items: Sequence[Sized]) -> Array:
     return np.fromiter(map(len, items), np.int64, len(items))
 

@@ -3,11 +3,20 @@
 import json
 import logging
 import re
+import sys
 
 from shardkit.redaction import redact_line, redact_within
 
 logger = logging.getLogger("shardkit")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _redacted(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact_within(record.getMessage()), None
+    return True
+
+
+logger.addFilter(_redacted)
 
 
 def printable(text: str) -> str:
@@ -18,6 +27,14 @@ def printable(text: str) -> str:
 def safe_lines(message: str) -> str:
     """Make a message of several lines fit for a terminal."""
     return "\n".join(map(printable, redact_within(message).split("\n")))
+
+
+def remark(message: str, quiet: bool) -> None:
+    """Tell the user what was decided for them, even in a program that has not set up logging."""
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s", message)
+    elif not quiet:
+        sys.stderr.write(safe_lines(message) + "\n")
 
 
 def excerpt(text: str, width: int = 100) -> str:

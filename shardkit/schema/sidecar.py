@@ -25,6 +25,7 @@ def number_columns(schema: Schema, without: Collection[str] = ()) -> list[tuple[
     columns = {
         "offset": "<u8",  # of the whole record in the shard
         "row": "<u8",
+        **{f"{name}_hash": "<u8" for name in ("query", *schema.files)},
         "length": "<u4",
         "crc32c": "<u4",  # of the whole record
         "image_offset": "<u4",  # from the start of the record
@@ -59,6 +60,9 @@ class Sidecar:
     def __getitem__(self, name: str) -> Array:
         return self._columns[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
     def cells(self, name: str) -> PackedTexts:
         if name not in self._cells:
             self._cells[name] = PackedTexts(self[f"{name}s"].data, self[f"{name}_length"])
@@ -67,7 +71,9 @@ class Sidecar:
     def block(self, schema: Schema) -> Block:
         """Return the samples as rows that can be written again. Each one's line is its number in the dataset."""
         cells = {name: self.cells(name).tolist() for name in schema.cells}
-        return Block(cells, {"line": self["row"].astype(np.int64), "fault": np.zeros(len(self), np.uint8)})
+        numbers: dict[str, Array] = {"line": self["row"].astype(np.int64), "fault": np.zeros(len(self), np.uint8)}
+        numbers["query_hash"] = self._columns.get("query_hash", np.zeros(len(self), np.uint64))
+        return Block(cells, numbers)
 
 
 class SidecarWriter:
@@ -82,9 +88,11 @@ class SidecarWriter:
         types = [(name, np.dtype(kind).base) for name, kind in columns]
         self._types = dict(sorted(types, key=lambda column: -column[1].itemsize))
         self._files = {name: SpooledTemporaryFile(1 << 20, dir=store.scratch_folder()) for name in self._types}  # noqa: SIM115
+        self._has_queries = False
 
     def extend(self, numbers: Mapping[str, Array], cells: Mapping[str, PackedTexts]) -> None:
         columns = dict(numbers)
+        self._has_queries |= bool(numbers["query_hash"].any())
         for name, texts in cells.items():
             columns |= {f"{name}s": np.frombuffer(texts.data, np.uint8), f"{name}_length": texts.sizes}
         for name, kind in self._types.items():
@@ -93,6 +101,9 @@ class SidecarWriter:
     def save(self, name: str) -> Checksummed:
         if sum(file.tell() for file in self._files.values()) > _MAX_BYTES:
             raise OutputError("one shard would hold over 2 GB of paths and labels. Give a smaller --shard-size.")
+        if not self._has_queries:  # as in nearly every dataset
+            del self._types["query_hash"]
+            self._files.pop("query_hash").close()
         layout = []
         for column, kind in self._types.items():
             layout.append((column, kind.str.lstrip("|"), (self._files[column].tell() // kind.itemsize,)))

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from typing import IO
@@ -17,6 +18,7 @@ from shardkit.sources.readers.database import LmdbFiles
 from shardkit.sources.readers.lines import TextFile
 from shardkit.sources.readers.stored import StoredRows
 from shardkit.sources.roots import count_present
+from shardkit.sources.splits import SplitChoice
 from shardkit.storage import Location, Root, StorageOptions, Store, connect_images, connect_parent
 
 _JSON_START = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"')
@@ -39,16 +41,23 @@ def _is_folder(home: Store, file: str, location: str, options: StorageOptions) -
 class Manifest:
     """A source of rows that has been found, and not yet looked into. `home` is the folder that holds it, or is it."""
 
-    def __init__(self, location: Location, parsing: Parsing, options: StorageOptions, split: str | None = None) -> None:
-        self.parsing, self.storage_options = parsing, options
+    def __init__(
+        self, location: Location, parsing: Parsing, options: StorageOptions, splits: SplitChoice | None = None
+    ) -> None:
+        self.parsing, self.storage_options, self.splits = parsing, options, splits or SplitChoice()
+        self.named_split: str | None = None  # that its name stands for, among the names of others
+        self.is_part = False  # it is one of the splits in a folder that was given
         self.dataset: StoredRows | None = None
         self.database: LmdbFiles | None = None
-        self._top: list[str] = []
+        self.top: list[str] = []  # the names in a folder, other than those of images
+        self.has_loose_images = False
         self.home, self._file = connect_parent(location, options)
+        self.given_folder: Store | None = None  # the folder that the user gave, if it was one
         if _is_folder(self.home, self._file, os.fspath(location), options):
             self.home, self._file = connect_images(location, options), ""
+            self.given_folder = self.home
             if self.home.exists(INDEX_FILE):
-                self.dataset = StoredRows(self.home, split)
+                self.dataset = StoredRows(self.home, self.splits)
             else:
                 self._look_inside()
         self.name = self.home.locate(self._file) if self._file else str(self.home)
@@ -59,11 +68,29 @@ class Manifest:
         given = None if parsing.root is None else connect_images(parsing.root, options)
         self.root = Root(self.database or given or self.home, options)  # sniffing may find a better one
 
+    @property
+    def is_walked(self) -> bool:
+        """Whether its rows are the files of a folder, which no list names."""
+        return not self._file and not self.dataset
+
+    @property
+    def given_name(self) -> str:
+        """The list's or the folder's address, in which an archive stands as the folder that it is."""
+        name = str(self.given_folder or self.name)
+        member, _, archive = name.partition("::")
+        return f"{archive}/{member.partition('://')[2]}".rstrip("/") if archive else name.partition("?")[0]
+
+    def _other_names(self) -> Iterator[str]:
+        for name in self.home.scan():
+            if IMAGE_NAME.search(name):
+                self.has_loose_images = True
+            elif not name.endswith(".gt.txt"):
+                yield name
+
     def _look_inside(self) -> None:
-        others = (name for name in self.home.scan() if not name.endswith(".gt.txt") and not IMAGE_NAME.search(name))
-        self._top = sorted(islice(others, _MAX_TOP))
-        known = [name for name in ("data.mdb", *folders.LISTS) if name in self._top]
-        if not self._top and next(self.home.scan(), None) is None:
+        self.top = sorted(islice(self._other_names(), _MAX_TOP))
+        known = [name for name in ("data.mdb", *folders.LISTS) if name in self.top]
+        if not self.top and next(self.home.scan(), None) is None:
             raise ManifestError(f"cannot read the manifest {self.home}: no such file, or an empty folder.")
         if known and self.parsing.dialect not in FOLDER_DIALECTS:
             if len(known) > 1:
@@ -95,7 +122,7 @@ class Manifest:
         if self.database:
             return database.sniff(self.database, parsing.encoding), None
         if not self._file:
-            return folders.sniff(self.home, self._top, self.root, parsing), None
+            return folders.sniff(self.home, self.top, self.root, parsing), None
         file = self._open_file(files)
         if parsing.dialect in FOLDER_DIALECTS:
             raise UsageError(f"--dialect {parsing.dialect} is for a folder, and {self.name} is none")

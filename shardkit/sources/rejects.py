@@ -10,8 +10,7 @@ import numpy as np
 
 from shardkit.dataset.index import Reject
 from shardkit.dataset.paths import file_names
-from shardkit.errors import Fault, TooManyRejects
-from shardkit.redaction import redact, redact_line
+from shardkit.errors import COPIES, Fault, TooManyRejects
 from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, excerpt
 from shardkit.sources.spool import Spool
@@ -33,6 +32,11 @@ def all_bad_rows(tables: Iterable[Array]) -> Array:
     return np.concatenate([np.empty(0, REJECTED), *tables])
 
 
+def rejects_among(bad: Array) -> Array:
+    """Return the rows that something is wrong with, as against those that are left out as copies."""
+    return bad[~np.isin(bad["fault"], COPIES)]
+
+
 def listed(spool: Spool, bad: Array, first_row: int = 0) -> Iterator[Reject]:
     """Spell out bad rows, in manifest order."""
     bad = bad.take(np.argsort(bad["position"]))
@@ -42,13 +46,12 @@ def listed(spool: Spool, bad: Array, first_row: int = 0) -> Iterator[Reject]:
             name = spool.manifests[number].manifest.name
             rows = zip(block.numbers["row"].tolist(), block.lines.tolist(), block.paths, faults, strict=False)
             for row, line, path, fault in rows:
-                shown = redact_line(path) if fault is Fault.BAD_ROW else redact(path)
-                yield Reject(name, line, first_row + row, shown, fault.reason, fault.detail)
+                yield Reject(name, line, first_row + row, path, fault.reason, fault.detail)
 
 
 def place_of(spool: Spool, position: int) -> str:
     [(number, block)] = spool.select(np.array([position]))
-    return f"{spool.manifests[number].manifest.name}, line {block.lines[0]}: {excerpt(redact(block.paths[0]), 200)}"
+    return f"{spool.manifests[number].manifest.name}, line {block.lines[0]}: {excerpt(block.paths[0], 200)}"
 
 
 def by_reason(bad: Array) -> dict[str, int]:

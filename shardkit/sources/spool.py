@@ -16,12 +16,13 @@ import numpy as np
 
 from shardkit.dataset.paths import RecordedRoot
 from shardkit.errors import Fault, ManifestError, OutputError
-from shardkit.runtime.arrays import Array, interleaved, take_spans
-from shardkit.runtime.display import logger
+from shardkit.runtime.arrays import Array, any_has, interleaved, take_spans
+from shardkit.runtime.display import remark
 from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.reading import ManifestReader
+from shardkit.sources.row_splits import RowSplits
 from shardkit.sources.sniffing import LabelOptions
 
 MAX_ROWS = 4_000_000_000
@@ -35,10 +36,13 @@ class SpooledManifest:
     cells: list[str]
     table_type: np.dtype[np.void]
     sha256: str | None
+    titles: int
+    remarks: list[str]
 
     def __init__(self, reader: ManifestReader, position: int, first_row: int, table_start: int) -> None:
         self.description, self.manifest, self.stats = reader.description, reader.description.manifest, reader.stats
         self.positions, self.table_start = range(position, position), table_start
+        self.row_splits = RowSplits(self.manifest, self.description.dialect)
         self.first_row = first_row  # its number in the dataset, counted from the run's first
 
     @property
@@ -53,7 +57,7 @@ class SpooledManifest:
     @property
     def roots(self) -> list[RecordedRoot]:
         if not self.manifest.dataset:
-            return [RecordedRoot(self.first_row, str(self.description.root), self.description.drop_prefix)]
+            return [RecordedRoot.of(self.first_row, str(self.description.root), self.description.drop_prefix)]
         return [own._replace(first_row=self.first_row + own.first_row) for own in self.manifest.dataset.index.roots]
 
 
@@ -71,7 +75,7 @@ class Spool(ExitStack):
         self._text = self.enter_context(tempfile.TemporaryFile(dir=scratch, buffering=0))  # noqa: SIM115
         self.manifests: list[SpooledManifest] = []
         self.digest = hashlib.sha256()  # of the rows as they were understood
-        self.has_filtered = False
+        self.has_filtered = self.has_queries = False
 
     def __len__(self) -> int:
         return self.manifests[-1].positions.stop if self.manifests else 0
@@ -93,6 +97,7 @@ class Spool(ExitStack):
         self.manifests.append(spooled)
         with ProgressBar("Reading the manifest", quiet) as bar:
             for block in reader:
+                spooled.row_splits.add(block)
                 self._write(spooled, block)
                 bar.update(len(block))
                 if len(self) > MAX_ROWS:
@@ -101,8 +106,8 @@ class Spool(ExitStack):
                     )
                 if len(self) > _LARGE:
                     when_large()
-        spooled.sha256 = reader.sha256
-        logger.info("%s: %s", manifest.name, "\n  ".join(reader.remarks))
+        spooled.sha256, spooled.titles, spooled.remarks = reader.sha256, getattr(reader, "titles", 0), reader.remarks
+        remark(f"{manifest.name}: " + "\n  ".join(reader.remarks), quiet)
 
     def _write(self, spooled: SpooledManifest, block: Block) -> None:
         text, base = _row_by_row(list(block.cells.values())), self._text.tell()
@@ -120,6 +125,8 @@ class Spool(ExitStack):
         spooled.positions = range(spooled.positions.start, len(self) + len(block))
         spooled.cells, spooled.table_type = list(block.cells), table.dtype
         self.has_filtered |= Fault.FILTERED in block.faults
+        self.has_queries |= b"?" in text and any_has(block.paths, "?")
+        self.has_queries |= bool(np.any(block.numbers.get("query_hash", 0)))  # as a dataset's rows may have
         # Indexes hold fingerprints of this digest, by which a repeated run is known, so these bytes must not change.
         if (entries := block.numbers.get("entry")) is not None:
             text = _row_by_row([*block.cells.values(), entries.tobytes().hex(" ", entries.itemsize).split()])

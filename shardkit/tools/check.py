@@ -17,10 +17,11 @@ from shardkit.runtime.display import counted, human_size
 from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.finding import find_manifests
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.rejects import advice, all_bad_rows, bad_rows, listed
 from shardkit.sources.sniffing import LabelOptions
+from shardkit.sources.splits import SplitChoice
 from shardkit.sources.spool import Spool, SpooledManifest
 from shardkit.storage import Location, Root, StorageOptions, connect_images, connect_parent
 from shardkit.storage.base import MAX_FILE_BYTES
@@ -111,7 +112,8 @@ def check(
     `list_file` gets a line of JSON for each such row. A store that gives no reliable answer
     raises `StorageError`; its files are never called missing.
     """
-    sources = [Manifest(location, own, storage_options) for location, own in per_manifest(manifests, parsing)]
+    inputs = per_manifest(manifests, parsing)
+    sources = find_manifests(inputs, [SplitChoice(ignore=True)] * len(inputs), storage_options)
     if datasets := [source.name for source in sources if source.dataset]:
         raise UsageError(f"{datasets[0]} is a dataset, which `shardkit verify` checks")
     target = None if list_file is None else connect_parent(list_file, storage_options)

@@ -7,7 +7,7 @@ import copy
 import math
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, cycle
@@ -30,10 +30,11 @@ from shardkit.runtime.arrays import Array, scattered
 from shardkit.runtime.display import human_size
 from shardkit.runtime.machine import Competitor
 from shardkit.runtime.workers import in_background
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.finding import find_manifests
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
+from shardkit.sources.splits import SplitChoice
 from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, connect_parent
 
 _SERIES_BYTES, _MOST_SERIES, _REQUEST_BYTES = 1_000_000, 32, 4_000_000
@@ -183,7 +184,7 @@ def _advice(store: Store, view: View, samples: int) -> dict[str, str]:
 
 
 def _of_manifest(location: Location, parsing: ParsingKeywords, options: StorageOptions) -> Diagnosis:
-    manifest = Manifest(*per_manifest(location, parsing)[0], options)
+    manifest = find_manifests(per_manifest(location, parsing), [SplitChoice()], options)[0]
     reader = ManifestReader(manifest, LabelOptions(refuses_possible_ids=False))
     paths, description = next(iter(reader)).good().paths, reader.description
     found, files = _examine(), list[bytes]()
@@ -207,6 +208,11 @@ def _of_manifest(location: Location, parsing: ParsingKeywords, options: StorageO
     )
 
 
+def _refuse_unused(options: Mapping[str, object], meant_for: str) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise UsageError(f"--{given[0].replace('_', '-')} is for {meant_for}, and would do nothing here. Leave it out.")
+
+
 def doctor(
     location: Location,
     split: str | None = None,
@@ -226,7 +232,10 @@ def doctor(
     options = LoaderOptions.parse(batch_size, keywords)  # type: ignore[arg-type]
     store, (parent, name) = connect(location, storage_options), connect_parent(location, storage_options)
     if not store.exists(INDEX_FILE) and (parent.exists(name) or not store.list(PRIVATE)):
+        for_datasets = {"split": split, "size": size, "channels": channels, "step_ms": step_ms, "transform": transform}
+        _refuse_unused(for_datasets | {"batch_size": None if batch_size == 256 else batch_size}, "a dataset")
         return _of_manifest(location, parsing, storage_options)
+    _refuse_unused(parsing, "a manifest")
     data, samples = _sampled(store, split)
     if options.size is None:
         [sidecar] = data.shards.sidecars([0])

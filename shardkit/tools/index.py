@@ -17,14 +17,15 @@ from shardkit.formats.webdataset import HEADER_BYTES, KEY_DIGITS, member_offsets
 from shardkit.images.depth import WhiteLevel, common_level
 from shardkit.names import split_named
 from shardkit.runtime.arrays import lengths
-from shardkit.runtime.display import counted
+from shardkit.runtime.display import counted, excerpt
 from shardkit.runtime.progress import ProgressBar
-from shardkit.runtime.validation import check_split, one_of, tolerated_rejects, whole_number
+from shardkit.runtime.validation import one_of, tolerated_rejects, whole_number
 from shardkit.runtime.workers import Pool
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import PackedTexts
 from shardkit.schema.field import FileField, LabelStats, Schema
 from shardkit.schema.sidecar import Sidecar, SidecarWriter
+from shardkit.sources.splits import Part, SplitChoice, destinations
 from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, lease
 from shardkit.tools.scan import SampleKeys, Scan, scan
 
@@ -64,10 +65,6 @@ def _write_offsets(store: Store, index: Index) -> None:
                 places = zip(sidecar["offset"].tolist(), sidecar["length"].tolist(), strict=True)
                 records = (ForeignRecord(start, start + size, {}) for start, size in places)
             store.put(offsets_name(shard.name), offsets_file(split.format, list(map(offsets_line, records))))
-
-
-def _split_of(name: str) -> str:
-    return split_named(name) or "train"
 
 
 def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None) -> Iterator[Scan]:
@@ -120,7 +117,10 @@ class _Adoption:
 
     def _run(self, split: str, bad: list[Reject], white_level: float | None) -> Run:
         shards = self._shards.get(split, [])
-        written, listed = sum(shard.count for shard in shards), Index(self._schema).rejects_name(split) if bad else None
+        written, listed = (
+            sum(shard.count for shard in shards),
+            Index(self._schema).list_name("rejects", split) if bad else None,
+        )
         if listed:
             with self._store.create(f"{PRIVATE}/{listed}") as file:
                 write_rejects(file, bad)
@@ -162,12 +162,16 @@ class _Adoption:
         )
 
 
-def _shards_to_adopt(store: Store, pattern: str | None, split: str | None, earlier: Index | None) -> dict[str, str]:
+def _shards_to_adopt(store: Store, pattern: str | None, choice: SplitChoice, earlier: Index | None) -> dict[str, str]:
     """Return the split of each shard to adopt. Those that were adopted earlier stay, if they are still there."""
     names = {name for name in store.scan() if name[-1] != "/" and name[0] != "."}
     known = {shard.name: own for own in earlier.splits for shard in earlier.shards(own)} if earlier else {}
-    chosen = (name for name in names if (fnmatch(name, pattern) if pattern else _SHARD.fullmatch(name)))
-    found = known | {name: split or known.get(name) or _split_of(name) for name in chosen}
+    chosen = sorted(name for name in names if (fnmatch(name, pattern) if pattern else _SHARD.fullmatch(name)))
+    if choice == SplitChoice():
+        chosen = [name for name in chosen if name not in known]
+    parts = [Part(f"the shard {excerpt(name)}", split_named(name)) for name in chosen]
+    decided = destinations(parts, choice) if parts else []
+    found = known | {name: split for name, split in zip(chosen, decided, strict=True) if split}
     return {name: found[name] for name in sorted(names & found.keys())}
 
 
@@ -219,6 +223,8 @@ def index(
     labels: str | None = None,
     shards: str | None = None,
     split: str | None = None,
+    only_split: str | None = None,
+    ignore_splits: bool = False,
     max_bad: int | str | None = None,
     white_level: float | None = None,
     workers: int | None = None,
@@ -227,15 +233,15 @@ def index(
 ) -> Indexed:
     """Write the offsets that DALI and the tfrecord package need. Adopt the shards first, if others wrote them."""
     one_of("--labels", labels, (None, *FIELD_TYPES, "none"))
-    check_split("train" if split is None else split)
+    choice = SplitChoice(split, only_split, ignore_splits).checked()
     tolerated_rejects(max_bad, 0)
     white = WhiteLevel.given(white_level)
     workers = None if workers is None else whole_number("--workers", workers, 1)
     store, keys = connect(location, storage_options), SampleKeys(image_key, label_key, path_key, labels)
     earlier = Index.load(store)
     is_ours = not earlier.is_adopted if earlier else _is_begun(store)
-    splits = {} if is_ours else _shards_to_adopt(store, shards, split, earlier)
-    if is_ours and (keys != SampleKeys() or shards or split or white.is_given):
+    splits = {} if is_ours else _shards_to_adopt(store, shards, choice, earlier)
+    if is_ours and (keys != SampleKeys() or shards or choice != SplitChoice() or white.is_given):
         raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
     if not (is_ours or splits):
         wanted = f"file like {shards!r}" if shards else "TFRecord or tar files; --shards names others"

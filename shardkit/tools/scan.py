@@ -17,6 +17,7 @@ import google_crc32c
 import numpy as np
 from google_crc32c import value as crc32c
 
+from shardkit.dataset.hashes import add_hashes, query_hashes
 from shardkit.dataset.index import Shard
 from shardkit.errors import DatasetError, Fault, ImageTooLarge
 from shardkit.formats import foreign
@@ -131,8 +132,10 @@ def _block(found: Scan, data: mmap.mmap, records: list[ForeignRecord], first: in
     keys, label, paths = found.keys, found.keys.field, []
     for number, record in enumerate(records, first):
         named = (_bytes(data, keys.value(record, keys.path)) or b"").decode(errors="replace").replace("\0", "")
-        paths.append(redact_image(named or record.key or f"{found.shard.name}#{number}"))
+        paths.append(named or record.key or f"{found.shard.name}#{number}")
     block = Block.of(paths, [""] * len(paths), range(first, first + len(paths)))
+    block.numbers["query_hash"] = query_hashes(block)
+    paths[:] = map(redact_image, paths)
     block.numbers["offset"] = np.array([record.start for record in records])
     block.numbers["length"] = np.array([record.stop - record.start for record in records])
     block.reject(block.numbers["length"] > 2 * MAX_FILE_BYTES, Fault.FILE_TOO_LARGE)
@@ -217,6 +220,7 @@ def _scan(store: Store, name: str, keys: SampleKeys, lines: list[str]) -> Scan |
                 block = _block(found, data, records, first=len(lines) - len(records))
                 _check(found, block)
                 block.numbers["crc32c"] = np.array([crc32c(data[record.start : record.stop]) for record in records])
+                add_hashes(block)
                 block.files.clear()
                 found.blocks.append(block)
         if found is None:

@@ -42,7 +42,7 @@ class Verification:
         lines += [f"  {one}" for one in self.problems[:_SHOWN]]
         if len(self.problems) > _SHOWN:
             lines.append("  and more; --json lists them all.")
-        advice = "Restore bad files from a copy, or repeat `write` with --overwrite, or `index` for adopted shards."
+        advice = "Restore bad files from a copy, or write the dataset to a new folder; for adopted shards, run `index`."
         return "\n".join([*lines, advice])
 
 
@@ -92,7 +92,7 @@ def _check_counts(store: Store, index: Index, split: str) -> list[Problem]:
     are_balanced = all(run.rows == run.written + sum(run.rejects.values()) + run.filtered for run in runs)
     if not are_balanced or sum(run.written for run in runs) != index.splits[split].count:
         problems.append(Problem(store.locate(INDEX_FILE), None, f"the counts of split '{split}' do not add up"))
-    for name in (run.rejects_path for run in runs if run.rejects_file):
+    for name in (name for run in runs for name in run.lists):
         if not store.exists(name):
             problems.append(Problem(store.locate(name), None, Fault.MISSING.detail))
     strays = {name for name in store.list() if is_shard_name(split, name)}

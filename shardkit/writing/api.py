@@ -8,20 +8,24 @@ from typing import Any, Unpack
 from shardkit.errors import NEEDS_LESS_MEMORY, OutputError, UsageError, WorkerError
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.recipe import MaskRule
-from shardkit.runtime.validation import check_encoding, check_split, one_of, tolerated_rejects, whole_number
+from shardkit.runtime.validation import check_encoding, one_of, tolerated_rejects, whole_number
 from shardkit.runtime.workers import Pool
-from shardkit.sources import reading
+from shardkit.sources import relabelling
 from shardkit.sources.charsets import Charset
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.destinations import Destinations, expected_splits
+from shardkit.sources.finding import find_manifests
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.sniffing import LabelOptions
+from shardkit.sources.splits import split_choices
 from shardkit.sources.spool import Spool
 from shardkit.storage import Location, StorageOptions, connect, lease
 from shardkit.writing import gather
-from shardkit.writing.commit import Output, refuse_occupied
-from shardkit.writing.execute import Report, execute
+from shardkit.writing.execute import execute
+from shardkit.writing.inheritance import settle
+from shardkit.writing.output import Output, occupant, occupied, refuse_borrowed
 from shardkit.writing.plan import StartingPoint, make_plan
-from shardkit.writing.settings import Settings, inherited, splits_of, validated
+from shardkit.writing.report import Report
+from shardkit.writing.settings import Holdout, Requested
 
 
 @contextmanager
@@ -42,7 +46,9 @@ def write(
     *,
     format: str | None = None,
     shard_size: int | str | None = None,
-    split: str | None = None,
+    split: str | Sequence[str | None] | None = None,
+    only_split: str | None = None,
+    ignore_splits: bool = False,
     holdout: str | Sequence[str] | dict[str, Any] | None = None,
     shuffle: bool | None = None,
     seed: int | None = None,
@@ -72,38 +78,59 @@ def write(
     call resumes. Every failure that the caller can mend is a `ShardkitError`.
     """
     started = time.perf_counter()
-    given: dict[str, Any] = {"format": format, "shard_size": shard_size, "shuffle": shuffle, "seed": seed}
-    given |= {"holdout": holdout, "size": resize, "channels": channels, "store": store}
-    given = {name: value for name, value in given.items() if value is not None}
+    chosen: dict[str, Any] = {"format": format, "shard_size": shard_size, "shuffle": shuffle, "seed": seed}
+    chosen |= {"size": resize, "channels": channels, "store": store}
+    requested = Requested(
+        {name: value for name, value in chosen.items() if value is not None},
+        None if holdout is None else Holdout.parse(holdout),
+        MaskRule.parse(mask_threshold, mask_map),
+        WhiteLevel.given(white_level),
+        overwrite,
+        append,
+        max_bad,
+        quiet,
+    )
+    requested.completed({})  # before anything is touched
     inputs = per_manifest(manifests, parsing)
-    mask_rule = MaskRule.parse(mask_threshold, mask_map)
-    white = WhiteLevel.given(white_level)
-    validated(given, mask_rule, white)  # before anything is touched
-    check_split("train" if split is None else split)
+    choices = split_choices(split, only_split, ignore_splits, len(inputs))
     tolerated_rejects(max_bad, 0)
     one_of("--first-id", first_id, (None, 0, 1))
-    check_encoding(charset_encoding, "--charset-encoding")
+    has_encoding = check_encoding(charset_encoding, "--charset-encoding") != "utf-8"
     workers = None if workers is None else whole_number("--workers", workers, 1)
+    has_numbered_file = charset is not None or any(own.lexicon is not None for _, own in inputs)
+    if (first_id is not None or has_encoding) and not has_numbered_file:
+        raise UsageError("--first-id and --charset-encoding are for a --charset or a --lexicon, and there is none")
     if overwrite and append:
         raise UsageError("give --overwrite or --append, not both")
+    if seed and shuffle is False:
+        raise UsageError("give --seed or --no-shuffle, not both")
+    if workers and cluster:
+        raise UsageError("give --workers or --cluster, not both: a cluster has its own workers")
     characters = None if charset is None else Charset.load(charset, charset_encoding, first_id, storage_options)
     folder = connect(out, storage_options)
-    if not overwrite:
-        refuse_occupied(folder)
+    refuse_borrowed(folder)
+    other_file = None if overwrite else occupant(folder)
     with _explained(), lease.hold(folder) as held, Spool(folder.scratch_folder()) as spool:
         output = Output(held)
-        sources = [Manifest(location, own, storage_options, split) for location, own in inputs]
-        given = inherited(given, sources, output.index if append else None, split or "train")
-        fractions, layout, recipe = validated(given, mask_rule, white)
-        splits = splits_of(sources, split, fractions)
-        settings = Settings(splits, fractions, layout, recipe, overwrite, append, max_bad, quiet)
-        start = StartingPoint(settings, sources, characters, output.index, str(folder))
-        label_options = LabelOptions(characters, None if extend_charset else start.label, charset_encoding, first_id)
+        sources = find_manifests(inputs, choices, storage_options, relabels=relabel is not None)
+        is_in_place = output.is_source(sources)
+        if other_file:
+            raise occupied(folder, other_file)
+
+        def starting_point(splits: list[str]) -> StartingPoint:
+            return StartingPoint([] if append else splits, sources, characters, output.index, str(folder))
+
+        held_out = dict(requested.holdout.fractions) if requested.holdout else {}
+        stored_label = starting_point([*expected_splits(sources), *held_out]).label
+        label_options = LabelOptions(characters, None if extend_charset else stored_label, charset_encoding, first_id)
         if relabel is not None:
-            reading.relabel(sources, relabel, label_options)
+            relabelling.relabel(sources, relabel, label_options, quiet)
         stores = [folder, *(source.root.store for source in sources)]
         with Pool(workers, cluster, stores, task_module=gather.__name__) as pool:
             for source in sources:
                 spool.add(source, label_options, quiet, when_large=pool.start)
-            plan = make_plan(settings, spool, start, output.swapped)
-            return execute(plan, spool, output, pool, started)
+            destinations = Destinations(spool, quiet)
+            settings = settle(requested, sources, destinations.splits, output.index)
+            row_splits = destinations.numbers(settings.splits)
+            plan = make_plan(settings, spool, starting_point(settings.splits), row_splits, is_in_place, extend_charset)
+            return execute(plan, spool, row_splits, output, pool, started)

@@ -1,130 +1,95 @@
-"""The output folder, and the commit that makes a run's shards part of its dataset."""
+"""Make a run's shards, its lists of rows and its record part of the dataset."""
 
-import re
-from dataclasses import replace
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 
-from shardkit.dataset.index import INDEX_FILE, Index, Run, Split, Swap, offsets_name, write_rejects
-from shardkit.errors import Fault, OutputError
-from shardkit.runtime.arrays import any_has
-from shardkit.runtime.display import excerpt
-from shardkit.schema.sidecar import Sidecar
-from shardkit.sources.rejects import by_reason, listed
-from shardkit.sources.spool import Spool
-from shardkit.storage import PRIVATE, Store
-from shardkit.storage.lease import Lease
-from shardkit.writing.plan import Plan, staged_name
-from shardkit.writing.resume import SavedState, SplitProgress, discard_work
-from shardkit.writing.settings import recorded
-
-
-def refuse_occupied(out: Store) -> None:
-    """Refuse a folder that holds something other than a dataset."""
-    names = [name for name in out.list() if not name.startswith(".") and name != "lost+found"]
-    if names and INDEX_FILE not in names and PRIVATE not in names:
-        raise OutputError(
-            f"{out} holds other files, such as {excerpt(min(names))}. Choose an empty folder, "
-            "or give --overwrite to write beside them; they will not be removed."
-        )
+from shardkit.dataset.index import Index, Reject, Run, Split, rejects_of, write_rejects
+from shardkit.errors import Fault
+from shardkit.runtime.arrays import Array
+from shardkit.sources.rejects import by_reason, listed, rejects_among
+from shardkit.sources.spool import Spool, SpooledManifest
+from shardkit.storage import PRIVATE
+from shardkit.writing.output import Output
+from shardkit.writing.plan import Plan
+from shardkit.writing.resume import SplitProgress, discard_work
 
 
-class Output:
-    """A folder whose lease is held."""
+def _copied_runs(plan: Plan, spool: Spool, split: str) -> Iterator[tuple[SpooledManifest, Run]]:
+    """Yield the runs that wrote the samples which a split takes over from other datasets."""
+    for spooled in spool.manifests:
+        if spooled.manifest.dataset and not plan.settings.append:
+            yield from ((spooled, run) for run in spooled.manifest.dataset.runs_of(split))
 
-    def __init__(self, lease: Lease) -> None:
-        self.lease, self.store = lease, lease.store
-        self.index = Index.load(self.store)
-        self.swapped: list[str] = []  # the splits whose interrupted swap was just completed
-        if self.index and self.index.swap:
-            self.swapped = self.index.swap.splits
-            self._swap(self.index)
 
-    def confirm_finished(self, splits: list[str], fingerprint: str) -> None:
-        """Make sure that splits which the index lists are still there, and tidy up after their last moments."""
-        assert self.index
-        for split in splits:
-            expected: dict[str, int | None] = dict.fromkeys(self.index.files(split))
-            for shard in self.index.shards(split):
-                expected |= {shard.file: shard.size, shard.sidecar: shard.sidecar_size}
-            names = sorted(expected)
-            for at, size in self.store.stat(names):
-                if isinstance(size, Fault) or expected[names[at]] not in (size, None):
-                    problem = "is missing" if isinstance(size, Fault) else "has the wrong size"
-                    raise OutputError(
-                        f"{self.store.locate(names[at])} {problem}. Give --overwrite to write the split again."
-                    )
-            state = SavedState.load(self.store, split)
-            # An unfinished overwrite or append may yet be resumed.
-            if not state or (state.identity.fingerprint == fingerprint and not state.identity.is_staged):
-                discard_work(self.store, [split])
+def _copied_list(plan: Plan, spooled: SpooledManifest, name: str | None) -> Iterator[Reject]:
+    # A list that has been removed is no reason to lose the copy.
+    if name and spooled.manifest.home.exists(f"{PRIVATE}/{name}"):
+        with spooled.manifest.home.open(f"{PRIVATE}/{name}") as file, suppress(ValueError):
+            for keys in map(json.loads, file):
+                yield Reject(**keys | {"row": plan.first_row + spooled.first_row + keys["row"]})
 
-    def commit(self, index: Index, splits: list[str], is_staged: bool) -> None:
-        """Make `index` the dataset's, with the files of all of the run's splits in their places."""
-        self.lease.confirm()
-        if not is_staged:
-            index.save(self.store)
-            discard_work(self.store, splits)
-            return
-        assert self.index
-        stale = {name for split in splits for name in {*self.index.files(split)} - {*index.files(split)}}
-        offsets = {offsets_name(shard.name) for split in splits for shard in self.index.shards(split)}
-        stale |= offsets & {f"{PRIVATE}/{name}" for name in self.store.list(PRIVATE)}
-        index = replace(index, swap=Swap(splits, sorted(stale)))
-        index.save(self.store)
-        self._swap(index)
 
-    def _swap(self, index: Index) -> None:
-        """Move staged files in and remove what they do not replace. Any step may be repeated."""
-        assert index.swap
-        splits, stale = index.swap.splits, index.swap.remove
-        own = re.compile(rf"({PRIVATE}/)?(rejects-)?({'|'.join(map(re.escape, splits))})[-.][\w.]+")
-        if not all(map(own.fullmatch, stale)) or any_has(splits, "/"):
-            raise OutputError(f"{self.store.locate(INDEX_FILE)} is damaged: it names files outside the dataset.")
-        for split in splits:
-            self.store.move([(staged_name(split, name), name) for name in index.files(split)])
-        self.store.remove(stale)
-        discard_work(self.store, splits)
-        index.swap = None
-        index.save(self.store)
+def _on_other_side(bad: Array) -> Array:
+    rows: Array = bad[bad["fault"] == Fault.OTHER_SIDE]
+    return rows
 
 
 def _run_of(plan: Plan, spool: Spool, progress: SplitProgress) -> Run:
     job, rows, bad = progress.job, progress.rows, progress.bad
     written = sum(shard.count for shard in progress.shards)
     assert written + len(bad) == rows.count, "rows were lost or repeated"
-    sidecars = (Sidecar(job.out.get(job.place(shard.sidecar)) or b"") for shard in progress.shards)
+    rejects, on_other_side = rejects_among(bad), _on_other_side(bad)
+    copied = [run for _, run in _copied_runs(plan, spool, job.split)]
+    has_rejects = len(rejects) or any(run.rejects_file for run in copied)
+    has_left_out = len(on_other_side) or any(run.left_out_file for run in copied)
     return Run(
         fingerprint=plan.fingerprint,
         split=job.split,
-        settings=recorded(plan.settings, job.split, [one.manifest for one in spool.manifests]),
+        settings=plan.settings.recorded(job.split),
         manifests=[spooled.to_index() for spooled in spool.manifests],
         roots=[[plan.first_row + root.first_row, *root[1:]] for root in spool.roots],
         first_row=plan.first_row,
         end_row=plan.first_row + spool.end_row,
         rows=rows.count + rows.filtered,
         written=written,
-        filtered=rows.filtered,
-        rejects=by_reason(bad),
-        rejects_file=plan.base.rejects_name(job.split) if len(bad) else None,
-        mask_values=job.schema.label.run_values(sidecars),
+        filtered=rows.filtered + len(bad) - len(rejects),
+        rejects=by_reason(rejects),
+        rejects_file=plan.base.list_name("rejects", job.split) if has_rejects else None,
+        mask_values=job.schema.label.run_values(progress.sidecars()),
+        on_other_side=len(on_other_side),
+        left_out_file=plan.base.list_name("left-out", job.split) if has_left_out else None,
+        earlier_rejects=dict(rejects_of(copied)),
     )
 
 
+def _write_lists(plan: Plan, spool: Spool, progress: SplitProgress, run: Run) -> None:
+    job = progress.job
+    for key, own in ("rejects_file", rejects_among(progress.bad)), ("left_out_file", _on_other_side(progress.bad)):
+        if name := getattr(run, key):
+            copied = [_copied_list(plan, one, getattr(old, key)) for one, old in _copied_runs(plan, spool, job.split)]
+            with job.out.create(job.place(f"{PRIVATE}/{name}")) as file:
+                write_rejects(file, chain(*copied, listed(spool, own, plan.first_row)))
+
+
 def commit(plan: Plan, spool: Spool, output: Output, done: list[SplitProgress]) -> tuple[list[Run], bool]:
-    """Add a run's shards and rejects to the dataset. Return its record for each split, and whether it added any."""
+    """Add a run's shards and lists to the dataset. Return its record for each split, and whether it added any."""
     base, runs = plan.base, [_run_of(plan, spool, progress) for progress in done]
     earlier = {run.split: run for run in base.runs if run.fingerprint == plan.fingerprint}
-    if not any(run.written or (run.rejects and not earlier) for run in runs):  # an append with nothing new
+    if not any(run.written or (run.lists and not earlier) for run in runs):  # an append with nothing new
         discard_work(output.store, plan.settings.splits)
         for run in runs:
-            run.rejects_file = earlier[run.split].rejects_file if run.split in earlier else None
+            before = earlier.get(run.split)
+            run.rejects_file = before.rejects_file if before else None
+            run.left_out_file = before.left_out_file if before else None
         return runs, False
     splits = dict(base.splits)
     for progress, run in zip(done, runs, strict=True):
         job = progress.job
         if progress.shards:
-            splits[job.split] = Split(job.layout.format, job.image_extension, base.shards(job.split) + progress.shards)
-        if run.rejects_file:
-            with output.store.create(job.place(run.rejects_path)) as file:
-                write_rejects(file, listed(spool, progress.bad, plan.first_row))
+            shards, drawn_from = base.shards(job.split) + progress.shards, plan.settings.by_split[job.split].drawn_from
+            splits[job.split] = Split(job.layout.format, job.image_extension, shards, drawn_from)
+        _write_lists(plan, spool, progress, run)
     output.commit(Index(base.schema, splits, base.runs + runs), plan.settings.splits, plan.is_staged)
     return runs, True

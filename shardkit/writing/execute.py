@@ -1,125 +1,60 @@
 """Carry out a plan: give each row its split, make the splits' shards, commit them, and report what was done."""
 
-import time
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 
-from shardkit.dataset.index import Reject, Run, Shard, rejects_of
+import numpy as np
+
+from shardkit.dataset.index import rejects_of
 from shardkit.errors import FatalRow, Fault, ImageTooLarge, OutputError
-from shardkit.runtime.display import counted, human_size, logger
+from shardkit.images.recipe import Recipe
+from shardkit.runtime.arrays import Array
+from shardkit.runtime.display import counted, logger
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.validation import tolerated_rejects
 from shardkit.runtime.workers import Pool
-from shardkit.sources.rejects import all_bad_rows, listed, place_of
+from shardkit.sources.rejects import all_bad_rows, listed, place_of, rejects_among
 from shardkit.sources.spool import Spool
-from shardkit.storage import Store
-from shardkit.writing.commit import Output, commit
+from shardkit.writing.commit import commit
+from shardkit.writing.compare import Comparison
+from shardkit.writing.output import Output
 from shardkit.writing.plan import Plan
+from shardkit.writing.report import Report
 from shardkit.writing.resume import SplitProgress
 from shardkit.writing.rounds import RejectTally, Rounds, WatchedPool
-from shardkit.writing.schedule import Schedule, Trial
-from shardkit.writing.splits import Overlap, SplitAssigner
+from shardkit.writing.schedule import Trial
+from shardkit.writing.screen import Screens
+from shardkit.writing.splits import SplitAssigner
 from shardkit.writing.white_level import WhiteLevelSearch
 
 
-@dataclass(frozen=True)
-class Report:
-    """`rows == written + rejected + filtered`."""
-
-    out: str
-    splits: dict[str, int]  # the samples written to each
-    rows: int
-    written: int
-    rejected: int
-    filtered: int
-    shards: int
-    bytes: int
-    reasons: dict[str, int]
-    rejects_files: list[str]
-    first_rejects: list[Reject]
-    mask_values: list[int]
-    white_level: float | None  # the value that is white in images of more than 8 bits
-    resumed: bool  # work of an earlier attempt was kept
-    seconds: float
-    unchanged: bool = False  # the dataset had all of this run already
-    skipped: int = 0  # those of the filtered rows that an append found stored
-    overlaps: list[Overlap] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, out: Store, runs: list[Run], shards: list[Shard], started: float) -> "Report":
-        reasons = rejects_of(runs)
-        return cls(
-            out=str(out),
-            splits={run.split: run.written for run in runs},
-            rows=sum(run.rows for run in runs),
-            written=sum(run.written for run in runs),
-            rejected=reasons.total(),
-            filtered=sum(run.filtered for run in runs),
-            shards=len(shards),
-            bytes=sum(shard.size for shard in shards),
-            reasons=dict(reasons),
-            rejects_files=[out.locate(run.rejects_path) for run in runs if run.rejects_file],
-            first_rejects=[],
-            mask_values=sorted({value for run in runs for value in run.mask_values or ()}),
-            white_level=runs[0].settings.get("white_level"),
-            resumed=False,
-            seconds=round(time.perf_counter() - started, 3) or 0.001,
-        )
-
-    def _headline(self) -> str:
-        what = f"{counted(self.written, 'sample')} in {counted(self.shards, 'shard')} ({human_size(self.bytes)})"
-        where = ", ".join(f"{count:,} in '{name}'" for name, count in self.splits.items())
-        where = where if len(self.splits) > 1 else f"split '{next(iter(self.splits))}'"
-        if self.unchanged and not self.written:
-            return f"Nothing was added to {self.out}."
-        if self.unchanged:
-            return (
-                f"{self.out} already holds this run: {what}, {where}.\n"
-                "Nothing was changed; --overwrite would read the images again."
-            )
-        pace = "resumed" if self.resumed else f"{(self.rows - self.filtered) / self.seconds:,.0f} rows/s"
-        return f"Wrote {what} to {self.out}, {where}, in {self.seconds:.1f} s ({pace})."
-
-    def __str__(self) -> str:
-        lines = [self._headline()]
-        if self.skipped:
-            lines.append(f"Skipped {counted(self.skipped, 'row')} that it had already.")
-        if self.filtered > self.skipped:
-            lines.append(f"Left out {counted(self.filtered - self.skipped, 'row')} on request.")
-        if self.mask_values:
-            hint = {
-                (0, 255): " --mask-threshold 128 would make them 0 and 1.",
-                (0,): " All of them are empty; if they were 0 and 1, leave out --mask-threshold.",
-            }.get(tuple(self.mask_values), "")
-            lines.append(f"The masks have the values {', '.join(map(str, self.mask_values))}.{hint}")
-        if self.white_level:
-            lines.append(f"In images of more than 8 bits, {self.white_level} is white.")
-        for split, rows, example in map(astuple, self.overlaps):
-            lines.append(f"Split '{split}' also has the images of {counted(rows, 'row')}, such as {example}")
-        if self.rejected:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
-            lines.append(f"Rejected {self.rejected:,} of {counted(self.rows, 'row')}: {reasons}.")
-            lines += [f"  {reject}" for reject in self.first_rejects]
-            lines.append(f"The whole list is in {' and '.join(self.rejects_files)}")
-        return "\n".join(lines)
-
-
-def _tolerated(plan: Plan, assigned: SplitAssigner) -> int:
+def _tally(plan: Plan, spool: Spool, assigned: SplitAssigner, bar: ProgressBar) -> RejectTally:
     tolerated = tolerated_rejects(plan.settings.max_bad, assigned.count)
-    if not assigned.skipped:
-        return min(tolerated, assigned.count - 1)
-    # A grown manifest still has the rows that were rejected before.
-    return tolerated + rejects_of(run for run in plan.base.runs if run.split in plan.settings.splits).total()
+    if_grown = tolerated + rejects_of(run for run in plan.base.runs if run.split in plan.settings.splits).total()
+    return RejectTally(spool, if_grown if assigned.skipped else min(tolerated, assigned.count - 1), if_grown, bar)
+
+
+def _trials(plan: Plan, spool: Spool, assigned: SplitAssigner) -> dict[Recipe, Trial]:
+    """Try a few images for each way in which the run stores them. Nearly every run has one."""
+    is_chosen: dict[Recipe, Array] = {}
+    for rows in assigned.splits:
+        recipe = plan.settings.by_split[rows.split].recipe
+        is_chosen[recipe] = is_chosen[recipe] | rows.is_chosen if recipe in is_chosen else rows.is_chosen
+    return {recipe: Trial(spool, own, plan.base.schema, recipe) for recipe, own in is_chosen.items()}
 
 
 def _make_shards(
     plan: Plan, spool: Spool, pool: Pool, assigned: SplitAssigner, splits: list[SplitProgress], was_begun: bool
 ) -> bool:
     """Bring each split's progress to its end. Say whether work from before this call of `write` was kept."""
-    settings = plan.settings
-    trial = Trial(spool, assigned.is_chosen, plan.base.schema, settings.recipe)
+    settings, trials, screens = plan.settings, _trials(plan, spool, assigned), Screens(plan, splits[0].job.out)
+    splits, unfinished = screens.in_order(splits), set[str]()
     for progress in splits:
-        progress.start(Schedule.of(progress.rows, settings.layout, trial), settings.recipe, spool, trial.fetchers)
+        split = progress.job.split
+        recipe = settings.by_split[split].recipe
+        progress.start(trials[recipe], recipe, spool, keeps_shards=unfinished.isdisjoint(screens.other_sides(split)))
+        if not progress.is_finished:
+            unfinished.add(split)
     shards, parts = [shard for one in splits for shard in one.shards], sum(len(one.parts) for one in splits)
     is_resumed = was_begun and any(one.groups or one.parts for one in splits)
     if is_resumed:
@@ -127,25 +62,27 @@ def _make_shards(
         logger.info("Resuming, with %s written and %s of images checked", written, checked)
     bad = all_bad_rows(one.bad for one in splits)
     done = len(bad) + sum(shard.count for shard in shards)
-    pool.start_if_worthwhile((assigned.count - done) * trial.seconds_per_row)
+    pool.start_if_worthwhile((assigned.count - done) * max(trial.seconds_per_row for trial in trials.values()))
     # Leaving `pool` stops its workers, so that none writes on after a failure. It can start again.
     with pool, ProgressBar("Writing", settings.quiet, assigned.count, done) as bar, WatchedPool(pool, spool) as watched:
-        tally = RejectTally(spool, _tolerated(plan, assigned), bad, bar)
-        for progress in splits:
-            if progress.rows.count:
-                Rounds(progress, spool, trial.fetchers, watched, tally).run()
+        tally = _tally(plan, spool, assigned, bar)
+        tally.add(0, bad)
+        for turn, progress in enumerate(splits):
+            if not progress.is_finished:
+                Rounds(progress, spool, screens.of(progress.job.split, splits[:turn]), watched, tally).run()
     return is_resumed
 
 
-def execute(plan: Plan, spool: Spool, output: Output, pool: Pool, started: float) -> Report:
+def execute(plan: Plan, spool: Spool, row_splits: Array, output: Output, pool: Pool, started: float) -> Report:
     settings = plan.settings
     if plan.finished and output.index:
         output.confirm_finished(settings.splits, plan.fingerprint)
         shards = [shard for split in settings.splits for shard in output.index.shards(split)]
-        report = Report.of(output.store, plan.finished, shards, started)
-        return replace(report, resumed=True, unchanged=not settings.overwrite)
+        report = Report.of(output.store, spool, plan.finished, shards, started)
+        has_grown = not output.holds_only(settings.splits, plan.fingerprint)
+        return replace(report, resumed=True, unchanged=True, has_grown=has_grown)
 
-    assigned = SplitAssigner(spool, settings, output.store, plan.base)
+    assigned = SplitAssigner(spool, plan, row_splits, output.store)
     splits = [SplitProgress(plan, output.lease, output.index, rows) for rows in assigned.splits]
     if not assigned.count and not assigned.skipped:
         raise OutputError("every row is left out on request, so there is nothing to write")
@@ -155,8 +92,7 @@ def execute(plan: Plan, spool: Spool, output: Output, pool: Pool, started: float
     if any(progress.saved and progress.saved.white_level for progress in splits):
         search.find_level()  # images may have been mended since it was found
     while True:  # a second time if a deep image turns up, for which the run has no white level yet
-        recipe = replace(settings.recipe, white=search.start._replace(value=search.level))
-        plan = plan._replace(settings=replace(settings, recipe=recipe))
+        plan = plan._replace(settings=settings.with_white(search.start._replace(value=search.level)))
         try:
             is_resumed = _make_shards(plan, spool, pool, assigned, splits, was_begun)
             break
@@ -168,11 +104,14 @@ def execute(plan: Plan, spool: Spool, output: Output, pool: Pool, started: float
         splits = [SplitProgress(plan, output.lease, output.index, rows) for rows in assigned.splits]
 
     runs, has_added = commit(plan, spool, output, splits)
+    bad, written = all_bad_rows(one.bad for one in splits), [run.split for run in runs if run.written]
+    comparison = Comparison(output.store, output.index or plan.base, written, settings.quiet)
     return replace(
-        Report.of(output.store, runs, [shard for progress in splits for shard in progress.shards], started),
-        first_rejects=list(islice(listed(spool, all_bad_rows(one.bad for one in splits), plan.first_row), 5)),
+        Report.of(output.store, spool, runs, [shard for progress in splits for shard in progress.shards], started),
+        first_rejects=list(islice(listed(spool, rejects_among(bad), plan.first_row), 5)),
         resumed=is_resumed,
         unchanged=not has_added,
-        skipped=assigned.skipped,
-        overlaps=list(assigned.overlaps.values()),
+        skipped=assigned.skipped + int(np.count_nonzero(bad["fault"] == Fault.STORED)),
+        overlaps=comparison.overlaps,
+        conflicts=comparison.conflicts,
     )

@@ -11,12 +11,21 @@ from shardkit.images import jpeg
 from shardkit.images.checking import fault_of
 from shardkit.images.common import OTHER, RAW, SHAPE, SHAPE_COLUMNS
 from shardkit.images.recipe import Recipe
-from shardkit.runtime.arrays import Array, interleaved, pick
+from shardkit.runtime.arrays import Array, interleaved, pick, scramble
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.sniffing import Description
 
 _BLOCK_BYTES = 2_500_000  # enough crops to share NumPy's costs, and fewer than a disk reads ahead
+UNCHANGING = 1  # the stamp of a sample in a shard, whose CRC is part of what identifies the run
+
+
+def row_stamps(of_files: Array) -> Array:
+    """Fold the stamps of each row's files into one of four bytes. It is 0 if any file has none."""
+    mixed = np.zeros(len(of_files), np.uint64)
+    for column in of_files.T:
+        mixed = scramble(mixed ^ column.astype(np.uint64), "stamp")
+    return np.where(of_files.all(axis=1), mixed.astype(np.uint32) | 1, 0)
 
 
 def stop_if_fatal(bad: Array) -> None:
@@ -76,23 +85,29 @@ class FileFetcher:
         """As `checked`, for good rows, with their files as they are. The read is the existence check."""
         return self._from_shards(block, self.reader) if self.reader else self._from_root(block)
 
+    def names(self, block: Block) -> list[str]:
+        """A row's files come one after the other, so that they arrive at about the same time."""
+        return interleaved([file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()])
+
     def _from_root(self, block: Block) -> Iterator[Block]:
-        # A row's files are asked for one after the other, so that they arrive at about the same time.
-        columns = [file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()]
-        names = interleaved(columns)
+        names = self.names(block)
         files, faults, is_here, held = [b""] * len(names), bytearray(len(names)), bytearray(len(names)), 0
+        stamps = np.zeros(len(names), np.int64)
         for first, outcome in self.root.read_neighbours(names, self.known_good):
             if isinstance(outcome, Fault):
-                faults[first], outcome = outcome, [b""]
+                faults[first], is_here[first] = outcome, 1
+                continue
             stop = first + len(outcome)
-            files[first:stop], is_here[first:stop] = outcome, b"\1" * len(outcome)
+            files[first:stop], stamps[first:stop], is_here[first:stop] = outcome, outcome.stamps, b"\1" * len(outcome)
             held += sum(map(len, outcome))
             if held > _BLOCK_BYTES:
-                yield self._take_whole_rows(block, files, faults, is_here)
+                yield self._take_whole_rows(block, files, stamps, faults, is_here)
                 held = 0
-        yield self._take_whole_rows(block, files, faults, is_here)
+        yield self._take_whole_rows(block, files, stamps, faults, is_here)
 
-    def _take_whole_rows(self, block: Block, files: list[bytes], faults: bytearray, is_here: bytearray) -> Block:
+    def _take_whole_rows(
+        self, block: Block, files: list[bytes], stamps: Array, faults: bytearray, is_here: bytearray
+    ) -> Block:
         """Return the rows whose files are all here, and let go of those files."""
         width = len(self.schema.files)
         here_by_row, faults_by_row = (np.frombuffer(flags, np.uint8).reshape(-1, width) for flags in (is_here, faults))
@@ -105,6 +120,7 @@ class FileFetcher:
             for place in places:
                 files[place] = b""
         whole.numbers["fault"] = faults_by_row[rows, 0]
+        whole.numbers["stamp"] = row_stamps(stamps.reshape(-1, width)[rows])
         for field, own in zip(self.schema.file_fields, faults_by_row[rows, 1:].T, strict=True):
             whole.reject(own == Fault.OUT_OF_MEMORY, Fault.OUT_OF_MEMORY)
             whole.reject(own > 0, field.missing)
@@ -119,5 +135,6 @@ class FileFetcher:
             piece.set_shapes(piece.numbers["entry"])
             if not self.is_checked:  # raw pixels have nothing to check, and say nothing of their shape
                 piece.numbers["format"][entries["format"] != RAW] = OTHER
+            piece.numbers["stamp"] = np.full(len(entries), UNCHANGING, np.uint32)
             done += len(entries)
             yield piece

@@ -17,14 +17,14 @@ from google_crc32c import value as crc32c
 from shardkit.dataset.index import Shard, shard_name, sidecar_name
 from shardkit.errors import Fault, OutputError
 from shardkit.formats.framing import shard_format
-from shardkit.runtime.arrays import Array, bounds, cache_sized, joined_ranges, spans, split_by_size
+from shardkit.runtime.arrays import Array, bounds, cache_sized, joined_ranges, narrowed, spans, split_by_size
 from shardkit.schema.sidecar import SidecarWriter
-from shardkit.sources.rejects import REJECTED, all_bad_rows, bad_rows
+from shardkit.sources.rejects import bad_rows
 from shardkit.storage.base import ByteRange, Checksummed
-from shardkit.writing.parts import RECEIPT, unpack
+from shardkit.writing.parts import ITEM, OUTCOME, unpack
 from shardkit.writing.plan import KEY_END, Job, count_below, order_keys
 
-ORDER = np.dtype([("part", "<u4"), *RECEIPT.descr])
+ORDER = np.dtype([("part", "<u4"), *ITEM.descr])
 _SLICE_ROWS = 1 << 16
 _TASK_BYTES = 32_000_000
 _TASK_SHARDS = 128
@@ -65,10 +65,10 @@ def _merged(job: Job, receipts: dict[int, Array], low: int, high: int) -> Iterat
         cuts[number] = [*np.searchsorted(keys, np.array(edges, np.uint64)).tolist(), count_below(keys, high)]
     for step in range(slices):
         pieces = [receipts[number][at[step] : at[step + 1]] for number, at in cuts.items()]
-        merged = np.frombuffer(b"".join(piece.tobytes() for piece in pieces), RECEIPT)
+        merged = np.frombuffer(b"".join(piece.tobytes() for piece in pieces), ITEM)
         order = np.empty(len(merged), ORDER)
         order["part"] = np.repeat(list(cuts), [len(piece) for piece in pieces])
-        for name in RECEIPT.names or ():
+        for name in ITEM.names or ():
             order[name] = merged[name]
         yield order.take(np.argsort(order_keys(merged["position"], job.layout)))
 
@@ -132,13 +132,16 @@ class FinishedGroup(NamedTuple):
     def file_name(self) -> str:
         return f"{self.first_shard}.done"
 
-    def to_bytes(self) -> bytes:
-        return json.dumps([self.first_shard, self.shards, self.end, self.bad.tolist()], default=asdict).encode()
+    def to_bytes(self, outcomes: Array) -> bytes:
+        """A checkpoint has the `OUTCOME` of each row too, which only a rerun needs."""
+        header = json.dumps([self.first_shard, self.shards, self.end], default=asdict)
+        return header.encode() + b"\n" + outcomes.tobytes()
 
     @classmethod
-    def parse(cls, data: bytes) -> "FinishedGroup":
-        first_shard, shards, end, bad = json.loads(data)
-        return cls(first_shard, [Shard(**shard) for shard in shards], end, np.array(list(map(tuple, bad)), REJECTED))
+    def parse(cls, data: bytes) -> tuple["FinishedGroup", Array]:
+        header, _, rest = data.partition(b"\n")
+        (first_shard, shards, end), outcomes = json.loads(header), np.frombuffer(rest, OUTCOME)
+        return cls(first_shard, [Shard(**shard) for shard in shards], end, bad_rows(outcomes)), outcomes
 
 
 def _spoiled(job: Job) -> OutputError:
@@ -177,12 +180,12 @@ def _copy(job: Job, round: int, order: Array, shard: Checksummed, sidecar: Sidec
     sidecar.extend(numbers, cells)
 
 
-def _windows(job: Job, order_spans: list[OrderSpan], bad: list[Array]) -> Iterator[tuple[int, Array]]:
-    """Yield the good rows of a shard in pieces of bounded size, each with its round. Collect the others in `bad`."""
+def _windows(job: Job, order_spans: list[OrderSpan], outcomes: list[Array]) -> Iterator[tuple[int, Array]]:
+    """Yield the good rows of a shard in pieces of bounded size, each with its round. All rows go to `outcomes`."""
     for round, file, start, stop in order_spans:
         order = np.frombuffer(_read(job, [(job.work(file), start * ORDER.itemsize, stop * ORDER.itemsize)]), ORDER)
+        outcomes.append(narrowed(order, OUTCOME))
         if order["fault"].any():
-            bad.append(bad_rows(order))
             order = order[order["fault"] == 0]
         parts = 1 + int(order["part"].max(initial=0))
         size = min(parts * _DISK_RANGE_BYTES, _DISK_WINDOW_BYTES) if job.out.is_local else _BUCKET_WINDOW_BYTES
@@ -205,11 +208,12 @@ def _write_shard(job: Job, name: str, windows: Iterator[tuple[int, Array]]) -> S
 
 
 def gather(job: Job, group: ShardGroup) -> FinishedGroup:
-    bad, shards = list[Array](), []
+    pieces, shards = [np.empty(0, OUTCOME)], []
     for number, order_spans in enumerate(group.shards, job.first_shard + group.first_shard):
-        windows = _windows(job, order_spans, bad)
+        windows = _windows(job, order_spans, pieces)
         if first := next(windows, None):  # there is none if all of a split's rows are bad
             shards.append(_write_shard(job, shard_name(job.split, number, job.layout.format), chain([first], windows)))
-    finished = FinishedGroup(group.first_shard, shards, group.end, all_bad_rows(bad))
-    job.out.put(job.work(finished.file_name), finished.to_bytes())
+    outcomes = np.concatenate(pieces)
+    finished = FinishedGroup(group.first_shard, shards, group.end, bad_rows(outcomes))
+    job.out.put(job.work(finished.file_name), finished.to_bytes(outcomes))
     return finished

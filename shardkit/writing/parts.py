@@ -10,7 +10,8 @@ from typing import IO
 import google_crc32c
 import numpy as np
 
-from shardkit.errors import FATAL, Fault
+from shardkit.dataset.hashes import add_hashes, sample_hashes
+from shardkit.errors import COPIES, FATAL, Fault
 from shardkit.formats.framing import joined, row_bytes, shard_format
 from shardkit.redaction import redact_image
 from shardkit.runtime.arrays import Array, any_has, bounds, cache_sized, interleaved, lengths, pick, take_spans
@@ -23,8 +24,12 @@ from shardkit.storage.base import Checksummed
 from shardkit.writing.fetch import FileFetcher, stop_if_fatal
 from shardkit.writing.plan import Job, order_keys
 
-# A receipt has one of these for each row, in key order. A reject has a fault and no item.
-RECEIPT = np.dtype([("offset", "<u8"), ("position", "<u4"), ("length", "<u4"), ("item_length", "<u4"), ("fault", "u1")])
+# What became of a row, and the stamp that its files had when they were read.
+OUTCOME = np.dtype([("position", "<u4"), ("stamp", "<u4"), ("fault", "u1")])
+# Also where its item is. A reject has none.
+ITEM = np.dtype([("offset", "<u8"), ("length", "<u4"), ("item_length", "<u4"), *OUTCOME.descr])
+# A receipt has one of these for each row, in key order. The hashes are for the screen.
+RECEIPT = np.dtype([("image_hash", "<u8"), ("sample_hash", "<u8"), *ITEM.descr])
 _SECTION_BYTES = 32_000_000
 
 
@@ -57,9 +62,10 @@ def unpack(data: bytes, starts: Array, schema: Schema) -> tuple[dict[str, Array]
 
 def _frame(job: Job, block: Block) -> list[bytes]:
     """Return the records of some good rows, and give the block the numbers that they have in the dataset."""
+    add_hashes(block)
     for name, cell in job.schema.files.items():
         block.numbers[f"{name}_length"] = lengths(block.files[name])
-        if any_has(block.cells[cell], "://"):
+        if any_has(block.cells[cell], ":"):
             block.cells[cell] = list(map(redact_image, block.cells[cell]))
     block.numbers["row"] = block.numbers["row"] + job.first_row
     records = shard_format(job.layout.format).frame(block, job.schema, job.image_extension)
@@ -93,6 +99,9 @@ class _PartWriter:
             return
         records, receipt = _frame(self._job, good), _receipt_of(good)
         packed, sizes = _pack(good, self._job.schema)
+        receipt["stamp"], receipt["image_hash"] = good.numbers["stamp"], good.numbers["image_hash"]
+        if self._job.is_append:
+            receipt["sample_hash"] = sample_hashes(good, self._job.schema)
         receipt["length"] = good.numbers["length"]
         receipt["item_length"] = good.numbers["length"] + sizes
         self._waiting.append(receipt)
@@ -148,10 +157,20 @@ def any_is_mended(job: Job, fetcher: FileFetcher, rejected: Block) -> bool:
     return any(np.isin(checked.faults, [0, *FATAL]).any() for checked in fetcher.checked(rejected, job.recipe))
 
 
-def encode(job: Job, fetcher: FileFetcher, block: Block, name: str, exists: bool) -> Array:
-    """Make a part, unless an earlier attempt did and its rejects are still bad. Return its receipt."""
-    if exists and (receipt := _recover(job.out, name, len(block))) is not None:
+def is_unchanged(outcomes: Array, stamps: Array) -> bool:
+    """Say whether the files that some rows were read from still have their stamps, which are now `stamps`."""
+    was_read = np.isin(outcomes["fault"], [0, *COPIES])
+    return bool(np.all((outcomes["stamp"] == stamps) & (stamps != 0), where=was_read))
+
+
+def encode(job: Job, fetcher: FileFetcher, block: Block, name: str, stamps: Array | None) -> Array:
+    """Make a part, and return its receipt.
+
+    The rows have `stamps` if an earlier attempt made it. It is kept unless a file has changed or been mended since.
+    """
+    if stamps is not None and (receipt := _recover(job.out, name, len(block))) is not None:
         rejected = block.where(np.isin(block.numbers["position"], bad_rows(receipt)["position"]))
-        if not any_is_mended(job, fetcher, rejected):
+        in_manifest_order = receipt[np.argsort(receipt["position"])]
+        if is_unchanged(in_manifest_order, stamps) and not any_is_mended(job, fetcher, rejected):
             return receipt
     return _make(job, fetcher, block, name)

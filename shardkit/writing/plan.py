@@ -10,29 +10,29 @@ import numpy as np
 from shardkit.dataset.index import Index, Run
 from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.runtime.arrays import Array, scramble
+from shardkit.runtime.display import counted
 from shardkit.schema.field import Field, LabelStats, Schema
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
-from shardkit.writing.settings import Layout, Settings, refuse_unlike
+from shardkit.writing.inheritance import refuse_unlike
+from shardkit.writing.settings import Layout, Settings
 
 KEY_END = 2**64
 
 
 class StartingPoint:
-    """What a run builds on. It is known before any row is read."""
+    """What a run builds on, if it writes the splits `replaced` anew."""
 
     def __init__(
-        self, settings: Settings, manifests: list[Manifest], charset: Charset | None, existing: Index | None, out: str
+        self, replaced: list[str], manifests: list[Manifest], charset: Charset | None, existing: Index | None, out: str
     ) -> None:
         if existing and existing.is_adopted:
             raise OutputError(f"{out} holds shards that others wrote, which stay as they are. Choose another OUT.")
-        if existing and settings.append:
-            refuse_unlike(settings, existing)
         self.out, self.existing, self.charset = out, existing, charset
-        self.kept = existing.without(settings.splits) if existing and not settings.append else existing
+        self.kept = existing.without(replaced) if existing else None
         # The ids that must stay are the dataset's or a charset's, or else those of a dataset that is copied.
         label = self.kept.schema.label if self.kept else None
         copied = (one.dataset.index.schema.label for one in manifests if one.dataset)
@@ -45,10 +45,15 @@ class Plan(NamedTuple):
     base: Index  # what stays of the dataset, with a schema that has ids for the run's labels
     first_row: int
     is_staged: bool  # it replaces splits, so its files wait aside until all are there
+    is_copy: bool  # its samples are those of one dataset, and each stays in its split
     finished: list[Run]  # where the dataset holds this very run already, and nothing is left to do
 
+    @property
+    def adds_to_splits(self) -> bool:
+        return any(split in self.base.splits for split in self.settings.splits)
 
-def _schema(stored: Field | None, stats: list[LabelStats]) -> Schema:
+
+def _schema(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Schema:
     first = stats[0]
     for other in stats:
         if other.field_type is not first.field_type:
@@ -62,43 +67,74 @@ def _schema(stored: Field | None, stats: list[LabelStats]) -> Schema:
             f"the dataset's other splits are labelled with {stored.description}, and this run with "
             f"{label.description}. Give the same --labels, or write to another folder."
         )
-    return Schema([(stored or label).grown({value for one in stats for value in one.values})])
+    grown = (stored or label).grown({value for one in stats for value in one.values})
+    # The reader has rejected such rows, unless it expected the run to replace all splits, and the charset with them.
+    if stored and grown != stored and stored.to_index().get("is_closed") and not may_grow:
+        raise OutputError(
+            "the labels have characters that the dataset's charset lacks. Give that --charset again to reject such "
+            "rows, or --extend-charset."
+        )
+    return Schema([grown])
 
 
-def _fingerprint(settings: Settings, spool: Spool, charset: Charset | None) -> str:
+def _fingerprint(settings: Settings, spool: Spool, start: StartingPoint, row_splits: Array) -> str:
+    """A root counts as the folder that it leads to. Format version 1 went by its name, and its runs are known so."""
     readings = [(one.sha256, one.description.label_kind) for one in spool.manifests]
-    characters = [charset.characters, charset.first_id] if charset else []
-    inputs = [settings.describe(), readings, spool.roots, spool.digest.hexdigest(), characters]
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    characters = [start.charset.characters, start.charset.first_id] if start.charset else []
+    divided = []
+    if row_splits.any() and not all(one.manifest.dataset for one in spool.manifests):
+        divided = [hashlib.sha256(row_splits.data).hexdigest()]
+
+    def with_roots(names: list[str]) -> str:
+        roots = [[root.first_row, name, root.drop_prefix] for root, name in zip(spool.roots, names, strict=True)]
+        inputs = [settings.describe(), readings, roots, spool.digest.hexdigest(), characters, *divided]
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+    by_name = with_roots([root.root for root in spool.roots])
+    if start.existing and any(run.fingerprint == by_name for run in start.existing.runs):
+        return by_name
+    return with_roots([root.real_root or root.root for root in spool.roots])
 
 
-def make_plan(settings: Settings, spool: Spool, start: StartingPoint, swapped: list[str]) -> Plan:
-    """`swapped` are the splits whose interrupted overwrite has just been completed."""
+def _refuse_to_replace(existing: Index, replaced: list[str], out: str) -> OutputError:
+    counts = " and ".join(f"the {counted(existing.splits[split].count, 'sample')} of '{split}'" for split in replaced)
+    return OutputError(
+        f"{out} already has a split '{replaced[0]}', from other manifests, roots or options. Give --append to add to "
+        f"it, or another --split or folder. --overwrite would replace {counts}."
+    )
+
+
+def make_plan(
+    settings: Settings, spool: Spool, start: StartingPoint, row_splits: Array, is_in_place: bool, extend_charset: bool
+) -> Plan:
+    """`row_splits` has the number of each row's split, before any holdout."""
     manifests = [one.manifest for one in spool.manifests]
-    is_in_place = any(one.dataset and one.name == start.out for one in manifests)
-    schema = _schema(start.label, [one.stats for one in spool.manifests])
-    schema.label.check_recipe(settings.recipe, is_in_place)
+    schema = _schema(start.label, [one.stats for one in spool.manifests], extend_charset)
+    for own in settings.by_split.values():
+        schema.label.check_recipe(own.recipe, is_in_place)
+    if start.kept:
+        refuse_unlike(settings, start.kept, manifests)
     base = replace(start.kept, schema=schema) if start.kept else Index(schema)
-    fingerprint = _fingerprint(settings, spool, start.charset)
+    fingerprint = _fingerprint(settings, spool, start, row_splits)
+    is_rewrite = len(manifests) == 1 and bool(manifests[0].dataset) and not settings.append
     # A dataset that is rewritten in place keeps its rows' numbers, which no other split has.
-    first_row = 0 if is_in_place and len(manifests) == 1 and not settings.append else base.next_row
+    first_row = 0 if is_rewrite and is_in_place else base.next_row
+    is_copy = is_rewrite and not settings.holdout.fractions and (is_in_place or not base.splits)
     existing = start.existing or Index(schema)
     replaced = [] if settings.append else [split for split in settings.splits if split in existing.splits]
-    plan = Plan(settings, fingerprint, base, first_row, is_staged=bool(replaced), finished=[])
-    if not replaced:
-        return plan
-    copied = {split for one in manifests if one.dataset for split in one.dataset.counts}
+    plan = Plan(settings, fingerprint, base, first_row, bool(replaced), is_copy, finished=[])
+    copied = {split for one in manifests if one.dataset for split in one.dataset.destinations}
     if is_in_place and (lost := set(replaced) - copied):
-        raise UsageError(f"this would replace split '{min(lost)}' without copying its samples. Leave out --split.")
-    same = [run for run in existing.runs if run.fingerprint == fingerprint]
-    if [run.split for run in same] == settings.splits and (not settings.overwrite or swapped == settings.splits):
-        return plan._replace(finished=same)
-    if not settings.overwrite:
-        raise OutputError(
-            f"{start.out} already has a split '{replaced[0]}', from other manifests, roots or options. "
-            "Give --append to add to it, --overwrite to replace it, or another --split or folder."
+        raise UsageError(
+            f"this would replace split '{min(lost)}' without copying its samples. Give --holdout or --split another "
+            "name, or write to another folder."
         )
-    return plan
+    if not replaced or settings.overwrite:
+        return plan
+    same = [run for run in existing.runs if run.fingerprint == fingerprint]
+    if [run.split for run in same] != settings.splits:
+        raise _refuse_to_replace(existing, replaced, start.out)
+    return plan._replace(finished=same)
 
 
 def work_folder(split: str) -> str:
@@ -124,10 +160,11 @@ class Job:
 
     def __init__(self, plan: Plan, lease: Lease, split: str) -> None:
         self.lease, self.out, self.split, self.schema = lease, lease.store, split, plan.base.schema
-        self.layout, self.recipe = plan.settings.layout, plan.settings.recipe
+        own = plan.settings.by_split[split]
+        self.layout, self.recipe, self.is_append = own.layout, own.recipe, plan.settings.append
         self.first_row, self.is_staged = plan.first_row, plan.is_staged
         self.first_shard = len(plan.base.shards(split))
-        self.image_extension = plan.base.splits[split].image_extension if self.first_shard else ""
+        self.image_extension = plan.base.splits[split].image_extension if self.first_shard else own.image_extension
 
     def work(self, name: str) -> str:
         return f"{work_folder(self.split)}/{name}"

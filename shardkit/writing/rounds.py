@@ -3,21 +3,24 @@
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardkit.dataset.index import shard_name
+from shardkit.errors import COPIES, Fault
 from shardkit.runtime import machine
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.progress import ProgressBar, Watchdog, doctor_command, stall_seconds
 from shardkit.runtime.workers import Call, Pool
-from shardkit.sources.rejects import all_bad_rows, bad_rows, too_many
+from shardkit.sources.rejects import all_bad_rows, bad_rows, rejects_among, too_many
 from shardkit.sources.spool import Spool
-from shardkit.writing.fetch import FileFetcher
 from shardkit.writing.gather import Cutter, FinishedGroup, ShardGroup, gather, part_name
 from shardkit.writing.parts import encode
-from shardkit.writing.plan import KEY_END, count_below, order_keys
+from shardkit.writing.plan import count_below, order_keys
 from shardkit.writing.resume import SplitProgress
+from shardkit.writing.screen import Screen
 
 
 class TaskTag(NamedTuple):
@@ -64,15 +67,17 @@ class WatchedPool(Watchdog):
 class RejectTally:
     """Shows progress over all splits of a run, and stops it when rejects pass the limit."""
 
-    def __init__(self, spool: Spool, tolerated: int, bad: Array, bar: ProgressBar) -> None:
-        self._spool, self._tolerated, self._bar = spool, tolerated, bar
+    def __init__(self, spool: Spool, tolerated: int, tolerated_if_grown: int, bar: ProgressBar) -> None:
+        """A manifest that turns out to have stored rows has grown, and so has the rows that were rejected before."""
+        self._spool, self._tolerated, self._tolerated_if_grown, self._bar = spool, tolerated, tolerated_if_grown, bar
         self._bad, self._rejected = list[Array](), 0
-        self.add(0, bad)
 
     def add(self, rows: int, bad: Array) -> None:
-        if len(bad):
-            self._bad.append(bad)
-            self._rejected += len(bad)
+        if Fault.STORED in bad["fault"]:
+            self._tolerated = self._tolerated_if_grown
+        if len(rejects := rejects_among(bad)):
+            self._bad.append(rejects)
+            self._rejected += len(rejects)
             self._bar.note = f"{self._rejected:,} rejected"
         self._bar.update(rows)
         if self._rejected > self._tolerated:
@@ -89,9 +94,9 @@ def _spread_out(gathers: Iterator[Task], encodes: Iterator[Task]) -> Iterator[Ta
 
 class Rounds:
     def __init__(
-        self, progress: SplitProgress, spool: Spool, fetchers: list[FileFetcher], pool: WatchedPool, tally: RejectTally
+        self, progress: SplitProgress, spool: Spool, screen: Screen, pool: WatchedPool, tally: RejectTally
     ) -> None:
-        self._progress, self._spool, self._fetchers, self._pool, self._tally = progress, spool, fetchers, pool, tally
+        self._progress, self._spool, self._screen, self._pool, self._tally = progress, spool, screen, pool, tally
         self._job, self._edges = progress.job, progress.schedule.edges
         self._first_key = progress.next_key  # an earlier attempt has finished the rows below it
         self._early: dict[int, FinishedGroup] = {}  # finished before their turn, by first shard
@@ -99,11 +104,12 @@ class Rounds:
 
     def _encode_tasks(self, round: int) -> Iterator[Task]:
         job, progress = self._job, self._progress
-        tasks = progress.schedule.tasks(round, progress.rows.is_chosen, job.layout)
-        for part, (number, block) in enumerate(chain.from_iterable(map(self._spool.select, tasks))):
-            name, fetcher = part_name(round, part), self._fetchers[number]
+        parts = progress.schedule.parts(round, self._spool, progress.rows.is_chosen, job.layout)
+        for part, (number, block) in enumerate(parts):
+            name, fetcher = part_name(round, part), progress.fetchers[number]
             doing = f"storage, reading {fetcher.reader.store if fetcher.reader else fetcher.root}"
-            call = partial(encode, job, fetcher, block, job.work(name), exists=name in progress.parts)
+            stamps = progress.stamps[block.numbers["position"]] if name in progress.parts else None
+            call = partial(encode, job, fetcher, block, job.work(name), stamps)
             yield TaskTag(doing, number, part), call
 
     def _gather_task(self, group: ShardGroup) -> Task:
@@ -120,24 +126,25 @@ class Rounds:
             out.remove([self._job.work(name) for name in out.list(self._job.work("")) if name.startswith(prefixes)])
             self._removed = spent
 
-    def _run_tasks(self, groups: list[ShardGroup], encodes: Iterator[Task]) -> dict[int, Array]:
-        """Return the receipts by part number."""
-        receipts = {}
+    def _run_tasks(self, groups: list[ShardGroup], round: int | None) -> dict[int, Array]:
+        """Gather some groups while a round is encoded. Return its items by part number."""
+        job, items = self._job, {}
+        encodes = iter(()) if round is None else self._encode_tasks(round)
         for tag, result in self._pool.run(_spread_out(map(self._gather_task, groups), encodes)):
             if isinstance(result, FinishedGroup):
                 self._note(result)
-            else:
-                receipts[tag.part] = result
-                earlier = count_below(order_keys(result["position"], self._job.layout), self._first_key)
-                self._tally.add(len(result) - earlier, bad_rows(result[earlier:]))
-        return receipts
+                continue
+            items[tag.part] = own = self._screen.applied(result)
+            earlier = count_below(order_keys(own["position"], job.layout), self._first_key)
+            self._tally.add(len(own) - earlier, bad_rows(own[earlier:]))
+            if round is not None and own["fault"].all() and np.isin(own["fault"], COPIES).any():
+                job.out.remove([job.work(part_name(round, tag.part))])  # or a root that has moved would fill the disk
+        return items
 
     def run(self) -> None:
-        if self._first_key == KEY_END:
-            return
         cutter, groups = Cutter(self._job, self._progress.next_shard), list[ShardGroup]()
         for round, (low, high) in enumerate(pairwise(self._edges)):
             if high > self._first_key:
                 first_key = max(low, self._first_key)
-                groups = cutter.add_round(round, self._run_tasks(groups, self._encode_tasks(round)), first_key, high)
-        self._run_tasks([*groups, cutter.open_group], iter(()))
+                groups = cutter.add_round(round, self._run_tasks(groups, round), first_key, high)
+        self._run_tasks([*groups, cutter.open_group], None)

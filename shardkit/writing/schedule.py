@@ -103,7 +103,7 @@ class Schedule(NamedTuple):
         commonest = max(sorted(trial.formats), key=trial.formats.__getitem__, default=0)
         return cls(sorted(set(edges)), task_rows, _EXTENSIONS[commonest])
 
-    def tasks(self, round: int, is_chosen: Array, layout: Layout) -> Iterator[Array]:
+    def _tasks(self, round: int, is_chosen: Array, layout: Layout) -> Iterator[Array]:
         """Yield the positions of a round's rows task by task, in manifest order: one sweep of the source."""
         low, last = np.uint64(self.edges[round]), np.uint64(self.edges[round + 1] - 1)
         waiting = np.empty(0, np.int64)
@@ -116,3 +116,7 @@ class Schedule(NamedTuple):
                 waiting = waiting[self.task_rows :]
         if len(waiting):
             yield waiting
+
+    def parts(self, round: int, spool: Spool, is_chosen: Array, layout: Layout) -> Iterator[tuple[int, Block]]:
+        """Yield the rows of each of a round's parts, with the number of their manifest."""
+        return chain.from_iterable(map(spool.select, self._tasks(round, is_chosen, layout)))

@@ -1,12 +1,11 @@
-"""A run's settings: those given, else those of the dataset that it adds to or copies, else the defaults."""
+"""A run's settings, validated. `inheritance` fills in those that were not given."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from shardkit.dataset.index import Index
 from shardkit.errors import UsageError
 from shardkit.formats import FORMATS
 from shardkit.images import STORE_CHOICES
@@ -14,9 +13,8 @@ from shardkit.images.checking import CHECK_VERSION
 from shardkit.images.depth import WhiteLevel
 from shardkit.images.recipe import MaskRule, Recipe
 from shardkit.runtime.validation import check_split, one_of, parse_bytes, parse_size, whole_number
-from shardkit.sources.manifest import Manifest
 
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "format": "tfrecord",
     "shard_size": "128MB",
     "shuffle": True,
@@ -24,11 +22,9 @@ _DEFAULTS: dict[str, Any] = {
     "size": None,
     "channels": None,
     "store": "original",
-    "holdout": "",
 }
 # All samples of a split must be alike in these.
-_FIXED = {"format": "--format", "size": "--resize", "channels": "--channels", "store": "--store"}
-_MAX_SPLITS = 100
+FIXED = {"format": "--format", "size": "--resize", "channels": "--channels", "store": "--store"}
 
 
 class ShardSize(NamedTuple):
@@ -85,92 +81,80 @@ class Holdout(NamedTuple):
         return ",".join(f"{name}={Decimal(str(fraction)).scaleb(2):f}%" for name, fraction in self.fractions)
 
 
-@dataclass(frozen=True)
-class Settings:
-    splits: list[str]  # the first gets the rows that nothing sends elsewhere
-    holdout: Holdout
-    layout: Layout
-    recipe: Recipe
+class Requested(NamedTuple):
+    """The settings as they were given."""
+
+    chosen: dict[str, Any]  # some of `DEFAULTS`
+    holdout: Holdout | None
+    mask_rule: MaskRule
+    white: WhiteLevel
     overwrite: bool
     append: bool
     max_bad: int | str | None
     quiet: bool
 
+    def completed(self, inherited: dict[str, Any]) -> tuple[Layout, Recipe]:
+        """Validate the settings, and fill in those that were not chosen."""
+        values = DEFAULTS | inherited | self.chosen
+        one_of("--format", values["format"], tuple(FORMATS))
+        seed = whole_number("--seed", values["seed"], 0)
+        one_of("--channels", values["channels"], (None, 1, 3))
+        one_of("--store", values["store"], STORE_CHOICES)
+        layout = Layout(values["format"], ShardSize.parse(values["shard_size"]), bool(values["shuffle"]), seed)
+        size = parse_size(values["size"], "--resize")
+        return layout, Recipe(size, values["channels"], values["store"], self.mask_rule, self.white)
+
+
+class SplitSettings(NamedTuple):
+    """Each split has its own, so that a copy or an append makes none like another."""
+
+    layout: Layout
+    recipe: Recipe
+    drawn_from: str | None  # as in the index
+    history: dict[str, Any]  # settings that shaped copied samples earlier, and stay on record
+    image_extension: str  # in a tar; empty leaves it to the images
+
     def describe(self) -> dict[str, Any]:
-        """Return those that change the output's bytes."""
         recipe = asdict(self.recipe)
         del recipe["white"]  # a level that the images themselves settle is no part of what identifies a run
         if self.recipe.white.is_given:
             recipe["white_level"] = self.recipe.white.value
-        return self.layout.describe() | recipe | {"splits": self.splits, "holdout": str(self.holdout)}
+        return self.layout.describe() | recipe
 
 
-def validated(chosen: dict[str, Any], mask_rule: MaskRule, white: WhiteLevel) -> tuple[Holdout, Layout, Recipe]:
-    """Validate the settings that have been chosen, and fill in the others."""
-    values = _DEFAULTS | chosen
-    one_of("--format", values["format"], tuple(FORMATS))
-    seed = whole_number("--seed", values["seed"], 0)
-    one_of("--channels", values["channels"], (None, 1, 3))
-    one_of("--store", values["store"], STORE_CHOICES)
-    layout = Layout(values["format"], ShardSize.parse(values["shard_size"]), bool(values["shuffle"]), seed)
-    recipe = Recipe(parse_size(values["size"], "--resize"), values["channels"], values["store"], mask_rule, white)
-    return Holdout.parse(values["holdout"]), layout, recipe
+@dataclass(frozen=True)
+class Settings:
+    by_split: dict[str, SplitSettings]  # a holdout draws from the first
+    holdout: Holdout
+    overwrite: bool
+    append: bool
+    max_bad: int | str | None
+    quiet: bool
 
+    @property
+    def splits(self) -> list[str]:
+        return list(self.by_split)
 
-def inherited(given: dict[str, Any], manifests: list[Manifest], appended: Index | None, split: str) -> dict[str, Any]:
-    """Add to the settings that were given those of the dataset that a run adds to, or else copies."""
-    if appended:
-        runs = appended.runs_of(split)
-        stored = {name: value for name, value in (runs or appended.runs)[-1].settings.items() if name in _DEFAULTS}
-        return (stored if runs else stored | {"holdout": ""}) | given
-    if len(manifests) > 1 or not (dataset := manifests[0].dataset):
-        return given
-    chosen = {name: value for name, value in dataset.settings.items() if name in (*_FIXED, "shard_size")}
-    # Its samples were shuffled when they were stored, and keep their places unless a seed asks otherwise.
-    chosen |= {"shuffle": "seed" in given} | given
-    if "holdout" in given:  # the splits that it has held out already come first
-        earlier = Holdout.parse(dataset.holdouts.get(split, "")).fractions
-        fractions = {name: fraction for name, fraction in earlier if name in dataset.counts}
-        fractions.update(Holdout.parse(given["holdout"]).fractions)
-        chosen["holdout"] = str(Holdout(tuple(fractions.items())))
-    return chosen
+    @property
+    def white(self) -> WhiteLevel:
+        return self.by_split[self.splits[0]].recipe.white
 
+    def with_white(self, white: WhiteLevel) -> "Settings":
+        changed = {name: own._replace(recipe=replace(own.recipe, white=white)) for name, own in self.by_split.items()}
+        return replace(self, by_split=changed)
 
-def splits_of(manifests: list[Manifest], split: str | None, holdout: Holdout) -> list[str]:
-    own = [name for one in manifests for name in (one.dataset.counts if one.dataset else [split or "train"])]
-    first = split or ("train" if "train" in own else own[0])
-    held = [name for name, _ in holdout.fractions]
-    if first in held:
-        raise UsageError(f"--holdout names splits other than '{first}', which gets the rest of the rows")
-    splits = list(dict.fromkeys([first, *own, *held]))
-    if len(splits) > _MAX_SPLITS:
-        raise UsageError(f"over the limit of {_MAX_SPLITS} splits a run; name one with --split")
-    return splits
+    def describe(self) -> dict[str, Any]:
+        """Return those that change the output's bytes."""
+        first, *others = (own.describe() for own in self.by_split.values())
+        described = first | {"splits": self.splits, "holdout": str(self.holdout)}
+        return described if all(other == first for other in others) else described | {"others": others}
 
-
-def refuse_unlike(settings: Settings, index: Index) -> None:
-    """Refuse to append samples that differ in form from those that a split has."""
-    now, runs = settings.describe(), [run for run in index.runs if run.split in settings.splits]
-    if runs and any(runs[-1].settings["mask_rule"].values()) and not settings.recipe.mask_rule.is_given:
-        raise UsageError(
-            "the stored masks went through --mask-threshold or --mask-map. Give it again or, if the new masks "
-            "hold class indices already, a map that keeps them, as in --mask-map 0=0,1=1."
-        )
-    for run in runs:
-        for name, option in _FIXED.items():
-            before = parse_size(run.settings[name]) if name == "size" else run.settings[name]
-            if before != now[name]:
-                raise UsageError(
-                    f"split '{run.split}' has {option} {before or 'unset'}, which an append keeps; got {now[name]}. "
-                    "To change it, give the dataset as the source of another write."
-                )
-
-
-def recorded(settings: Settings, split: str, manifests: list[Manifest]) -> dict[str, Any]:
-    """Return the settings that the index keeps, and a later append inherits. A copy keeps its source's holdout."""
-    holdouts = [str(settings.holdout)] if split == settings.splits[0] else []
-    holdouts += [one.dataset.holdouts.get(split, "") for one in manifests if one.dataset]
-    notes = settings.describe() | {"holdout": next(filter(None, holdouts), ""), "check": CHECK_VERSION}
-    if settings.recipe.white.value:
-        notes["white_level"] = settings.recipe.white.value
-    return notes
+    def recorded(self, split: str) -> dict[str, Any]:
+        """Return those that the index keeps, and that a later append inherits."""
+        own = self.by_split[split]
+        notes = own.describe() | {"splits": self.splits, "holdout": ""} | own.history | {"check": CHECK_VERSION}
+        if split == self.splits[0] and self.holdout.fractions:
+            notes["holdout"] = str(self.holdout)
+        if self.white.value:
+            notes["white_level"] = self.white.value
+        return notes

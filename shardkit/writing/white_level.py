@@ -60,7 +60,7 @@ class WhiteLevelSearch:
     def __init__(self, spool: Spool, plan: Plan, is_chosen: Array, pool: Pool) -> None:
         self._spool, self._is_chosen, self._pool, self._quiet = spool, is_chosen, pool, plan.settings.quiet
         self._fetchers = [FileFetcher(one.description, plan.base.schema) for one in spool.manifests]
-        self.start = _starting_level(plan.settings.recipe.white, plan.base, [one.manifest for one in spool.manifests])
+        self.start = _starting_level(plan.settings.white, plan.base, [one.manifest for one in spool.manifests])
         self.level = self.start.value
         self._firsts: dict[float, int] = {}  # by level, the position of the first row that needs it
 

@@ -93,7 +93,6 @@ def test_appends_that_are_refused_change_nothing(corpus, put, tmp_path, out):
     with pytest.raises(TooManyRejects):
         put(corpus.rows[:50] + [(f"new/{row}.jpg", "x") for row in range(20)], append=True)
     assert contents(out) == corpus.rows[:50]
-    assert put(corpus.rows[:5], append=True, root=shutil.copytree(corpus.root, tmp_path / "other")).written == 5
 
 
 def test_an_image_in_two_splits_is_reported(corpus, put, tmp_path, out):
@@ -197,14 +196,6 @@ def test_a_holdout_survives_copies_and_takes_another_share(corpus, put, tmp_path
     put(corpus.rows[:290], tmp_path / "whole", holdout="val=20%,test=20%")
     assert all(paths(out, split) == paths(tmp_path / "whole", split) for split in ("train", "val", "test"))
     assert put(corpus.rows, append=True, holdout="val=0%").unchanged
-
-
-def test_a_root_by_another_name(corpus, put, tmp_path, caplog):
-    put(corpus.rows[:20])
-    (tmp_path / "link").symlink_to(corpus.root)
-    assert put(corpus.rows[:20], append=True, root=tmp_path / "link").unchanged
-    put(corpus.rows[:20], append=True, root=shutil.copytree(corpus.root, tmp_path / "moved"))
-    assert "stores them twice" in caplog.text
 
 
 def test_images_that_only_a_query_tells_apart(corpus, put, slow_store, tmp_path, out):

@@ -1,93 +1,73 @@
-"""A shardkit dataset as a manifest, with labels mended on request."""
+"""A shardkit dataset as a manifest."""
 
 from collections.abc import Iterator
-from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from shardkit.dataset.index import choose_split, load_index
-from shardkit.dataset.paths import RecordedRoot, by_root, canonical
+from shardkit.dataset.index import Run, choose_split, load_index
+from shardkit.dataset.paths import Roots
 from shardkit.dataset.shards import ShardReader
-from shardkit.errors import ManifestError
 from shardkit.images.checking import CHECK_VERSION
-from shardkit.runtime.display import counted, excerpt
+from shardkit.runtime.display import counted
 from shardkit.schema.block import Block
+from shardkit.sources.fixes import Fixes as Fixes
 from shardkit.sources.readers import RowStream
+from shardkit.sources.splits import SplitChoice
 from shardkit.storage import Store
 
 _BLOCK = 8192
 _IMAGE_SETTINGS = ("size", "channels", "store")
 
 
-class Fixes:
-    """New labels by path. Each must name exactly one stored image."""
-
-    def __init__(self, name: str, blocks: Iterator[Block]) -> None:
-        self._name = name
-        self._labels: dict[str, tuple[str, int]] = {}
-        self._images: dict[str, str] = {}  # the whole address that each fix has met
-        self.changed = 0
-        for block in blocks:
-            for at, fault in block.rejected():
-                raise ManifestError(
-                    f"{name}, line {block.lines[at]}: {fault.detail}. Every row of --relabel must be usable."
-                )
-            for path, label, line in zip(canonical(block.paths), block.labels, block.lines.tolist(), strict=True):
-                first_label, first_line = self._labels.setdefault(path, (label, line))
-                if label != first_label:
-                    raise ManifestError(f"{name}, line {line}: {excerpt(path)} has another label on line {first_line}.")
-
-    def apply(self, block: Block, roots: list[RecordedRoot]) -> None:
-        relative = by_root(RecordedRoot.relative, roots, block.lines, block.paths)
-        absolute = by_root(RecordedRoot.absolute, roots, block.lines, block.paths)
-        for at, path in chain(enumerate(relative), enumerate(absolute)):
-            if path not in self._labels:
-                continue
-            label, line = self._labels[path]
-            if self._images.setdefault(path, absolute[at]) != absolute[at]:
-                raise ManifestError(
-                    f"{self._name}, line {line}: {excerpt(path)} could be {self._images[path]} or {absolute[at]}. "
-                    "Give its whole path."
-                )
-            if block.labels[at] != label:
-                block.labels[at], self.changed = label, self.changed + 1
-
-    def conclude(self) -> None:
-        if unused := [path for path in self._labels if path not in self._images]:
-            raise ManifestError(
-                f"{self._name}, line {self._labels[unused[0]][1]}: the dataset has no image {excerpt(unused[0])} "
-                f"({counted(len(unused), 'such row')}). Spell each path as `shardkit ls` does."
-            )
-
-
 class StoredRows:
     """The samples of one split or of all, in stored order. A row's line is its number in the dataset."""
 
-    def __init__(self, store: Store, split: str | None) -> None:
-        self.index = index = load_index(store)
-        # A split that the source lacks is the name that its only split is to get.
-        is_renamed = len(index.splits) == 1 and split not in index.splits
-        names = [choose_split(store, index, split)] if split and not is_renamed else list(index.splits)
-        self.counts = {split or name: index.splits[name].count for name in names}
+    def __init__(self, store: Store, choice: SplitChoice) -> None:
+        self.store, self.index = store, load_index(store)
+        index, taken = self.index, choice.only
+        # --split names the split to take. One that the source lacks is the name that its only split is to get.
+        if choice.split and not taken and not choice.ignore and (choice.split in index.splits or len(index.splits) > 1):
+            taken = choice.split
+        names = [choose_split(store, index, taken)] if taken else list(index.splits)
+        # The split that each of those goes to.
+        self.destinations = {name: choice.split or ("train" if choice.ignore else name) for name in names}
         self.shards = ShardReader.of(store, index, *names)
-        latest = {run.split: run.settings for run in index.runs}
-        self.settings = latest["train" if "train" in names else names[0]]
-        # One split's resizing must not reach another.
-        if len({repr([latest[name][key] for key in _IMAGE_SETTINGS]) for name in names}) > 1:
-            self.settings = {key: value for key, value in self.settings.items() if key not in _IMAGE_SETTINGS}
-        self.holdouts: dict[str, str] = {split or name: latest[name].get("holdout", "") for name in names}
         self.is_checked = all(run.settings.get("check") == CHECK_VERSION for run in index.runs)
         self.fixes: Fixes | None = None
 
+    def sources_of(self, split: str) -> list[str]:
+        """Return the splits that go to one."""
+        return [name for name, destination in self.destinations.items() if destination == split]
+
+    def runs_of(self, split: str) -> list[Run]:
+        return [run for name in self.sources_of(split) for run in self.index.runs_of(name)]
+
+    def settings_of(self, split: str) -> dict[str, Any]:
+        """Return the settings of the samples that go to a split; none if no samples do."""
+        latest = [self.index.runs_of(name)[-1].settings for name in self.sources_of(split)]
+        if len({repr([settings[key] for key in _IMAGE_SETTINGS]) for settings in latest}) > 1:
+            # One split's resizing must not reach another's samples.
+            return {key: value for key, value in latest[0].items() if key not in _IMAGE_SETTINGS}
+        return latest[0] if latest else {}
+
+    def drawn_from(self, split: str) -> str | None:
+        """Return the split that a holdout took the samples from that go to `split`, if they all are held out."""
+        drawn = {self.index.splits[name].drawn_from for name in self.sources_of(split)}
+        return drawn.pop() if len(drawn) == 1 and split not in drawn else None
+
     def _blocks(self, remarks: list[str]) -> Iterator[Block]:
         self.shards.confirm_present()
+        roots = Roots(self.index.roots)
+        splits = [to for name, to in self.destinations.items() for _ in self.index.shards(name)]
         for shard, sidecar in enumerate(self.shards.sidecars()):
             whole = sidecar.block(self.index.schema)
             whole.numbers["entry"] = self.shards.entries(shard, sidecar)
             for positions in np.split(np.arange(len(whole)), range(_BLOCK, len(whole), _BLOCK)):
                 block = whole.take(positions)
+                block.cells["split"] = [splits[shard]] * len(block)
                 if self.fixes:
-                    self.fixes.apply(block, self.index.roots)
+                    self.fixes.apply(block, roots)
                 yield block
         if self.fixes:
             self.fixes.conclude()
@@ -95,6 +75,6 @@ class StoredRows:
 
     def stream(self) -> RowStream:
         remarks: list[str] = []
-        description = f"a shardkit dataset: {', '.join(self.counts)}"
+        description = f"a shardkit dataset: {', '.join(self.destinations)}"
         labels = self.index.schema.label.type_name
         return RowStream("dataset", description, self._blocks(remarks), labels, remarks=remarks, unit="row")

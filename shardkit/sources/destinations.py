@@ -1,0 +1,61 @@
+"""The split that the data and the options send each row of a run to, before any holdout."""
+
+import numpy as np
+
+from shardkit.runtime.arrays import Array
+from shardkit.runtime.display import remark
+from shardkit.sources.manifest import Manifest
+from shardkit.sources.splits import Part, SplitChoice, destinations, distinct
+from shardkit.sources.spool import Spool
+
+UNWANTED = 255  # in place of the number of a split, for the rows that --only-split leaves out
+
+
+def expected_splits(manifests: list[Manifest]) -> list[str]:
+    """Return the splits as far as they are known before any row is read."""
+    splits: list[str] = []
+    for one in manifests:
+        named = None if one.splits.ignore else one.splits.only or one.named_split
+        splits += one.dataset.destinations.values() if one.dataset else [one.splits.split or named or "train"]
+    return distinct(splits)
+
+
+class Destinations:
+    def __init__(self, spool: Spool, quiet: bool) -> None:
+        self._spool = spool
+        self._by_part: dict[int, list[str | None]] = {}  # for each manifest's number
+        groups: dict[SplitChoice, dict[int, list[Part]]] = {}
+        for number, spooled in enumerate(spool.manifests):
+            parts = spooled.row_splits.parts()
+            if dataset := spooled.manifest.dataset:  # whose reader has applied the options
+                self._by_part[number] = [part.split or next(iter(dataset.destinations.values())) for part in parts]
+            else:
+                groups.setdefault(spooled.manifest.splits, {})[number] = parts
+        for choice, group in groups.items():
+            decided = iter(destinations([part for parts in group.values() for part in parts], choice))
+            for number, parts in group.items():
+                self._by_part[number] = [next(decided) for _ in parts]
+                self._tell(number, parts, quiet)
+        self.splits = distinct(split for number in sorted(self._by_part) for split in self._by_part[number])
+
+    def _tell(self, number: int, parts: list[Part], quiet: bool) -> None:
+        spooled = self._spool.manifests[number]
+        told = list(spooled.row_splits.remarks)
+        for part, split in dict.fromkeys(zip(parts, self._by_part[number], strict=True)):
+            if split is None:
+                told.append(f"{part.place} is left out")
+            elif part.split:
+                told.append(f"{part.place} goes to the split '{split}'")
+        if told:
+            spooled.remarks += told
+            remark("\n".join(told), quiet)
+
+    def numbers(self, splits: list[str]) -> Array:
+        """Return the place of each row's split among `splits`."""
+        numbers = np.empty(len(self._spool), np.uint8)
+        for number, spooled in enumerate(self._spool.manifests):
+            own = [UNWANTED if split is None else splits.index(split) for split in self._by_part[number]]
+            # A line that does not parse is a reject of the first split that its manifest has rows for.
+            by_part = np.array([min(own), *own], np.uint8)
+            numbers[spooled.positions.start : spooled.positions.stop] = by_part[spooled.row_splits.numbers]
+        return numbers
