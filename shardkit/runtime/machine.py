@@ -1,8 +1,10 @@
 """What this machine has, and which other processes are using it. Nothing here touches one."""
 
+import errno
 import math
 import os
 import resource
+import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -36,6 +38,17 @@ def usable_cores() -> int:
     """Return the cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, _cpu_quota()))
+
+
+def spare_descriptors() -> int:
+    """Return how many more files this process may open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    try:
+        return limit - len(os.listdir("/dev/fd"))
+    except OSError as error:
+        return 0 if error.errno == errno.EMFILE else limit
 
 
 def memory_at_hand() -> int:

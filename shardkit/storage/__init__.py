@@ -15,6 +15,7 @@ from shardkit.storage.remote import RemoteStore
 from shardkit.storage.stamps import Contents, Status
 
 _HOME, _WEB, _NOWHERE = "", "http://", "-"
+_FEWEST_FOR_ALL = 8  # files whose refusal, with none that is good, is taken to be the whole store's
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -74,9 +75,25 @@ class Root(NamedTuple):
                 yield positions[at], outcome
 
     def read_neighbours(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[Contents]:
-        if not any_has([*names, *known_good], "://"):
-            return self.store.read_neighbours(names, known_good)
-        return self._routed(_read_apart, names, known_good)
+        if any_has([*names, *known_good], "://"):
+            answers = self._routed(_read_apart, names, known_good)
+        else:
+            answers = self.store.read_neighbours(names, known_good)
+        return answers if known_good or len(names) < _FEWEST_FOR_ALL else self._unless_all_refused(answers, names)
+
+    def _unless_all_refused(self, answers: Answers[Contents], names: Sequence[str]) -> Answers[Contents]:
+        refused = 0
+        for at, outcome in answers:
+            refused += outcome is Fault.REFUSED
+            yield at, outcome
+        if refused == len(names):
+            self.raise_refusal(names[0])
+
+    def raise_refusal(self, name: str) -> None:
+        """Raise the store's own reason for refusing a file. It is for the caller who has found no file that is good."""
+        origin, name = self.route(name)
+        if store := self.store_of(origin):
+            store.get(name)
 
     def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
         return one_by_one(self.read_neighbours(names, known_good))

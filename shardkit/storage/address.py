@@ -11,8 +11,8 @@ from shardkit.errors import UsageError
 from shardkit.redaction import redact
 
 URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
-ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "ssh": "sftp", "local": "file"}
-BUCKETS = ("s3", "gs")
+ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "ssh": "sftp", "local": "file", "abfs": "az", "abfss": "az"}
+BUCKETS = ("s3", "gs", "az")
 # These are never the outer link of a chain, so '::' in them is part of a name.
 ENDPOINTS = ("file", "http", "sftp", *BUCKETS)
 _URL_CHARACTERS = "%/:?=&@[]!$'()*+,;~"
@@ -54,9 +54,7 @@ class Address:
         if protocol in ENDPOINTS and "@" not in rest.partition("/")[0] and redact(before_query) != before_query:
             raise UsageError(f"{redact(text)}: write a slash in a password as %2F, or pass it as a storage option")
         if protocol in BUCKETS:
-            if "@" in rest.partition("/")[0]:
-                raise UsageError(f"{redact(text)}: a bucket's keys go in the environment or in storage options")
-            return cls(protocol, f"{protocol}://", rest.rstrip("/"))
+            return cls._in_bucket(protocol, scheme, rest)
         if protocol in ("zip", "tar"):
             path, _, target = rest.partition("::")
             if not target:
@@ -70,6 +68,20 @@ class Address:
         host, rest = re.split("(?=[/?])|$", rest, maxsplit=1)
         path, mark, query = rest.partition("?") if protocol == "http" else (rest, "", "")
         return cls(protocol, f"{scheme}://{host}", path.rstrip("/"), mark + query)
+
+    @classmethod
+    def _in_bucket(cls, protocol: str, scheme: str, rest: str) -> "Address":
+        """The path starts with the bucket, which on Azure may be `container@account`."""
+        host, _, path = rest.partition("/")
+        if "@" in host and (protocol != "az" or ":" in host):
+            raise UsageError(
+                f"{redact(f'{scheme}://{rest}')}: a bucket's keys go in the environment or in storage options"
+            )
+        if protocol != "az":
+            return cls(protocol, f"{protocol}://", rest.rstrip("/"))
+        if "." in host and "@" not in host:  # an account's host, since a container's name has no dot
+            return cls(protocol, f"{scheme}://{host}/", path.rstrip("/"))
+        return cls(protocol, f"{scheme}://", rest.rstrip("/"))
 
     @classmethod
     def _foreign(cls, protocol: str, text: str) -> "Address":
@@ -95,11 +107,20 @@ class Address:
         return f"{self.protocol}::{replace(self.inner, path=self.path).url}"
 
     @property
+    def account(self) -> str:
+        """The host of an Azure account, if the URL names one."""
+        if self.protocol != "az":
+            return ""
+        return self.origin.partition("://")[2].rstrip("/") or self.path.partition("/")[0].partition("@")[2]
+
+    @property
     def login(self) -> dict[str, Any]:
         user, _, place = self.origin.partition("://")[2].rpartition("@")
         try:
             parts = urlsplit("//" + place)
-            found = {"host": parts.hostname, "port": parts.port}
+            # As it is spelled, since the aliases in ~/.ssh/config tell capitals from small letters.
+            host = re.sub(r":[0-9]*$", "", place).strip("[]")
+            found = {"host": host, "port": parts.port}
         except ValueError as error:
             raise UsageError(f"cannot use {redact(self.url)}: {error}") from None
         found |= zip(("username", "password"), map(unquote, user.split(":", 1)), strict=False)

@@ -12,15 +12,17 @@ from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
 import google_crc32c
 
-from shardkit.errors import Fault, StorageError, UsageError
+from shardkit.errors import Fault, ShardkitError, StorageError, UsageError
 from shardkit.names import IMAGE_EXTENSION
 from shardkit.redaction import redact, redact_within
 from shardkit.runtime.arrays import T, pick
 from shardkit.runtime.display import logger, printable
+from shardkit.storage.failures import Fatal, Refusal, Throttled
 from shardkit.storage.stamps import Contents, Status
 
 MAX_FILE_BYTES = 256_000_000
@@ -38,10 +40,9 @@ _PLAINLY_A_FILE = re.compile(rf"(?:{IMAGE_EXTENSION}|\.txt)$")
 Outcomes = Generator[tuple[int, T | Fault | Exception], None, None]
 Answers = Iterator[tuple[int, T | Fault]]
 
-# A vanished mount says "no such file", and an expired key says "forbidden".
-_DOUBTFUL = (Fault.MISSING, Fault.FORBIDDEN)
 _FAILURES_IN_A_ROW = 32
 _WARN_SECONDS = 5
+_RENEW_SECONDS = 0.5  # a failure that passes sooner is not worth new connections
 
 
 class Backoff:
@@ -53,21 +54,48 @@ class Backoff:
         self.reset()
 
     def reset(self) -> None:
-        self._since = time.monotonic()
+        self._last_success = time.monotonic()
+        self._first_failure: float | None = None
         self._pause = 0.01
 
-    def wait(self, cause: str) -> None:
-        waited, limit = time.monotonic() - self._since, self._store.retry_seconds
+    def wait(self, cause: str, asked: float = 0) -> None:
+        """`asked` is the pause that the store itself has asked for."""
+        now, limit = time.monotonic(), self._store.retry_seconds
+        self._first_failure = self._first_failure or now
+        waited = now - self._first_failure
+        if now - self._last_success >= min(_RENEW_SECONDS, limit / 2) and not asked:
+            self._store.renew()
+        if asked > limit:
+            raise StorageError(
+                f"{self._store} asks for a pause of {asked:.0f} s: {cause}. "
+                f"Run the same command again later, or raise SHARDKIT_RETRY_SECONDS from {limit:.0f} to wait."
+            ) from None
         if waited >= limit:
             raise StorageError(
                 f"{self._store} still fails after {waited:.0f} s of retries: {cause}. "
                 "Run the same command again when it is back."
             ) from None
-        if waited > _WARN_SECONDS and not self._has_warned:
+        if waited + asked > _WARN_SECONDS and not self._has_warned:
             self._has_warned = True
             logger.warning("shardkit: retrying %s for up to %.0f s: %s", self._store, limit, printable(cause))
-        time.sleep(min(self._pause * random.uniform(0.5, 1), limit - waited))
+        time.sleep(max(asked, min(self._pause * random.uniform(0.5, 1), limit - waited)))
         self._pause = min(self._pause * 2, 5)
+
+
+@dataclass
+class _Attempt:
+    """What one try at a batch has left open. Positions count within that batch."""
+
+    is_settled: bytearray
+    doubts: dict[int, Fault | Refusal] = field(default_factory=dict)
+    fatal: Fatal | None = None
+    cause: str = ""  # of the last failure
+    pause: float = 0  # that the store has asked for
+
+    def note(self, failure: Fault | Exception, cause: str) -> None:
+        self.cause = cause
+        if isinstance(failure, Throttled):
+            self.pause = max(self.pause, failure.seconds)
 
 
 def one_by_one(answers: Answers[Contents]) -> Answers[bytes]:
@@ -106,6 +134,9 @@ class Files(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Load what the first call would have to."""
 
+    def renew(self) -> None:  # noqa: B027
+        """Have the next call look for credentials, and connect, anew."""
+
     def locate(self, name: str) -> str:
         """Return a file's whole address, for messages."""
         name = redact(name)
@@ -116,13 +147,14 @@ class Files(ABC):
 
     def explain(self, error: BaseException) -> str:
         """Describe a library's error without the secrets that it may quote."""
-        return redact_within(f"{type(error).__name__}: {error}".rstrip(": ."))
+        kind = "" if isinstance(error, Fatal | Refusal | Throttled) else f"{type(error).__name__}: "
+        return redact_within(f"{kind}{error}".rstrip(": ."))
 
     def read(self, names: Sequence[str], known_good: Sequence[str] = ()) -> Answers[bytes]:
         """Yield (position, contents or fault) for each file, in any order and in bounded memory.
 
-        `known_good` holds the sorted names of files that were there earlier. "Missing" and "forbidden" are
-        believed only while the nearest of them can be read.
+        `known_good` holds the sorted names of files that were there earlier. "Missing", "forbidden" and
+        "refused" are believed only while the nearest of them can be read.
         """
         return one_by_one(self.read_neighbours(names, known_good))
 
@@ -140,74 +172,117 @@ class Files(ABC):
 
     def get(self, name: str) -> bytes | None:
         """Return a small file, or None if there is none."""
-        [(_, data)] = self.read([name])
+        [(_, data)] = one_by_one(self._settle(self._read, [name], (), needs_all=True))
         if data is Fault.MISSING:
             return None
         if isinstance(data, Fault):
             raise StorageError(f"cannot read {self.locate(name)}: {data.detail}")
         return data
 
+    def status_of(self, name: str) -> Status | Fault:
+        """Look at a file that is needed. A refusal raises, with the store's reason."""
+        status: Status | Fault
+        [(_, status)] = self._settle(self._status, [name], (), needs_all=True)
+        if status is Fault.FORBIDDEN:
+            raise StorageError(f"cannot read {self.locate(name)}: {status.detail}")
+        return status
+
     def exists(self, name: str) -> bool:
-        [(_, size)] = self.stat([name])
-        if size is Fault.FORBIDDEN:
-            raise StorageError(f"cannot read {self.locate(name)}: {size.detail}")
-        return not isinstance(size, Fault)
+        return not isinstance(self.status_of(name), Fault)
 
     def pages(self, requests: Sequence[tuple[str, str]]) -> Sequence[Page | None]:
         """List a page for each (folder, token); the first token is empty. None where the store cannot or may not."""
         return [None] * len(requests)
 
     def _settle(
-        self, attempt: Callable[[Sequence[Any]], Outcomes[Any]], items: Sequence[Any], known_good: Sequence[str]
+        self,
+        call: Callable[[Sequence[Any]], Outcomes[Any]],
+        items: Sequence[Any],
+        known_good: Sequence[str],
+        needs_all: bool = False,
     ) -> Answers[Any]:
-        """Repeat `attempt` on whatever has no reliable answer yet."""
-        backoff = Backoff(self)
+        """Repeat `call` on whatever has no reliable answer yet. With `needs_all`, a refusal raises."""
+        backoff, has_renewed = Backoff(self), False
         todo: Sequence[int] = range(len(items))
         doubted: set[int] = set()
         while todo:
-            settled = bytearray(len(todo))
-            doubts: dict[int, Fault] = {}
-            cause, streak, first_failure = "", 0, 0.0
-            with closing(attempt(items if len(todo) == len(items) else pick(items, todo))) as outcomes:
-                for at, outcome in outcomes:
-                    if isinstance(outcome, Exception):
-                        item = items[todo[at]]
-                        cause = f"{redact(item if isinstance(item, str) else item[0])}: {self.explain(outcome)}"
-                        streak += 1
-                        first_failure = first_failure if streak > 1 else time.monotonic()
-                        if streak >= _FAILURES_IN_A_ROW or time.monotonic() - first_failure > self.retry_seconds / 4:
-                            break
-                    elif known_good and isinstance(outcome, Fault) and outcome in _DOUBTFUL:
-                        doubts[at] = outcome
-                    elif not isinstance(outcome, Contents) or len(outcome) == 1:
-                        settled[at], streak = 1, 0
-                        yield todo[at], outcome
-                    else:
-                        settled[at : at + len(outcome)], streak = b"\1" * len(outcome), 0
-                        if len(todo) == len(items):
-                            yield at, outcome
-                        else:  # neighbours in a retry are no neighbours among the items
-                            yield from zip(todo[at : at + len(outcome)], outcome.apart(), strict=True)
-            if doubts and (trouble := self._check_known_good(attempt, known_good, [items[todo[at]] for at in doubts])):
-                cause = trouble
+            attempt = yield from self._try(call, items, todo, bool(known_good))
+            if attempt.fatal and has_renewed:
+                raise StorageError(f"{self}: {self.explain(attempt.fatal)}.")
+            if attempt.fatal or (attempt.doubts and not known_good and not has_renewed):
+                self.renew()  # the credentials at hand may be newer than those in use
+                has_renewed = True
+            doubtful = [items[todo[at]] for at in attempt.doubts]
+            if doubtful and known_good and not self._has_known_good(call, known_good, doubtful, attempt):
                 doubted.clear()
-            else:
-                # The store may have come back just before the good file was asked for, so a doubt must come twice.
-                for at, fault in doubts.items():
-                    if todo[at] in doubted:
-                        settled[at] = 1
-                        yield todo[at], fault
-                    doubted.add(todo[at])
-            if 1 in settled:
+                attempt.doubts.clear()
+            # The store may have come back just before the good file was asked for, so a doubt must come twice.
+            for at, doubt in attempt.doubts.items():
+                if todo[at] in doubted:
+                    if needs_all and isinstance(doubt, Refusal):
+                        raise StorageError(f"{self} refuses {self._cause(items[todo[at]], doubt)}.")
+                    attempt.is_settled[at] = 1
+                    yield todo[at], doubt if isinstance(doubt, Fault) else Fault.REFUSED
+                doubted.add(todo[at])
+            if 1 in attempt.is_settled:
                 backoff.reset()
-            todo = [todo[at] for at, done in enumerate(settled) if not done] if 0 in settled else ()
-            if cause:
-                backoff.wait(cause)
+            is_open = 0 in attempt.is_settled
+            todo = [todo[at] for at, done in enumerate(attempt.is_settled) if not done] if is_open else ()
+            if attempt.cause:
+                backoff.wait(attempt.cause, attempt.pause)
 
-    def _check_known_good(
-        self, attempt: Callable[[Sequence[str]], Outcomes[T]], known_good: Sequence[str], names: Sequence[str]
-    ) -> str:
-        """Say what is wrong with the good files nearest to `names`, which are likeliest to share their mount."""
+    def _try(
+        self,
+        call: Callable[[Sequence[Any]], Outcomes[Any]],
+        items: Sequence[Any],
+        todo: Sequence[int],
+        has_known_good: bool,
+    ) -> Generator[tuple[int, Any], None, _Attempt]:
+        """Make one try at the items `todo`, and yield the answers that are sure."""
+        attempt, streak, first_failure = _Attempt(bytearray(len(todo))), 0, 0.0
+        # An expired key says "forbidden", and a vanished mount says "no such file".
+        doubtful = (Fault.FORBIDDEN, Fault.MISSING) if has_known_good else (Fault.FORBIDDEN,)
+        with closing(call(items if len(todo) == len(items) else pick(items, todo))) as outcomes:
+            for at, outcome in outcomes:
+                if isinstance(outcome, Contents) and len(outcome) > 1:
+                    attempt.is_settled[at : at + len(outcome)], streak = b"\1" * len(outcome), 0
+                    if len(todo) == len(items):
+                        yield at, outcome
+                    else:  # neighbours in a retry are no neighbours among the items
+                        yield from zip(todo[at : at + len(outcome)], outcome.apart(), strict=True)
+                elif isinstance(outcome, Refusal) or (isinstance(outcome, Fault) and outcome in doubtful):
+                    attempt.doubts[at] = outcome
+                elif not isinstance(outcome, Exception):
+                    attempt.is_settled[at], streak = 1, 0
+                    yield todo[at], outcome
+                elif isinstance(outcome, ShardkitError):  # from the store under an archive
+                    raise outcome
+                elif isinstance(outcome, Fatal):
+                    attempt.fatal = outcome
+                    break
+                else:
+                    attempt.note(outcome, self._cause(items[todo[at]], outcome))
+                    if attempt.pause:  # no more calls start, and those in flight may yet succeed
+                        continue
+                    streak += 1
+                    first_failure = first_failure if streak > 1 else time.monotonic()
+                    if streak >= _FAILURES_IN_A_ROW or time.monotonic() - first_failure > self.retry_seconds / 4:
+                        break
+        return attempt
+
+    def _cause(self, item: Any, error: Exception) -> str:
+        return f"{redact(item if isinstance(item, str) else item[0]) or 'its listing'}: {self.explain(error)}"
+
+    def _has_known_good(
+        self,
+        call: Callable[[Sequence[str]], Outcomes[Any]],
+        known_good: Sequence[str],
+        names: Sequence[str],
+        attempt: _Attempt,
+    ) -> bool:
+        """Try the good files nearest to `names`, which are likeliest to share their mount. Note what is wrong."""
+        if attempt.pause:
+            return False
         nearest = set()
         for name in names:
             at = bisect(known_good, name)
@@ -215,15 +290,17 @@ class Files(ABC):
             nearest.add(max((len(os.path.commonprefix([name, other])), other) for other in neighbours)[1])
         asked = sorted(nearest)
         asked = asked[:: len(asked) // 4 + 1]
-        with closing(attempt(asked)) as outcomes:
+        with closing(call(asked)) as outcomes:
             for at, outcome in outcomes:
                 if isinstance(outcome, Fault | Exception):
                     answer = outcome.detail if isinstance(outcome, Fault) else self.explain(outcome)
-                    return (
+                    attempt.note(
+                        outcome,
                         f"{redact(asked[at])} was there before and now gives '{answer}', "
-                        "as when a mount has gone away or a key has expired"
+                        "as when a mount has gone away or a key has expired",
                     )
-        return ""
+                    return False
+        return True
 
     @abstractmethod
     def _read(self, names: Sequence[str]) -> Outcomes[Contents]: ...
@@ -250,7 +327,7 @@ class Store(Files):
 
     def ranges(self, ranges: Sequence[ByteRange]) -> list[bytes | Fault]:
         """Read (name, start, stop) ranges, in order. A range is short where its file ends early."""
-        return in_order(self._settle(self._ranges, ranges, ()), len(ranges))
+        return in_order(self._settle(self._ranges, ranges, (), needs_all=True), len(ranges))
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
         """As `ranges`, by column."""

@@ -14,6 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -39,9 +40,17 @@ class Lease(NamedTuple):
             raise OutputError(f"another writer has taken over {self.store}, or the folder is gone; this run stops.")
 
 
+def _process_table() -> str:
+    """Name the place in which this process's id holds. Containers and machines may well share a host name."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return f"booted at {psutil.boot_time():.0f}"
+
+
 def _is_running(name: str, owner: dict[str, Any]) -> bool | None:
     """Say whether a lease's process is at work, if this machine can tell."""
-    if owner.get("host") != socket.gethostname():
+    if (owner.get("host"), owner.get("process_table")) != (socket.gethostname(), _process_table()):
         return None
     try:
         process = psutil.Process(owner["pid"])
@@ -90,7 +99,12 @@ def _beat(lease: Lease, stop: threading.Event) -> None:
 def hold(store: Store) -> Iterator[Lease]:
     """Be the folder's only writer, or raise `OutputError`."""
     lease = Lease(store, f"{FOLDER}/{uuid.uuid4().hex}.lease")
-    owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+    owner = {
+        "host": socket.gethostname(),
+        "process_table": _process_table(),
+        "pid": os.getpid(),
+        "started": psutil.Process().create_time(),
+    }
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     _held_here.add(lease.name)

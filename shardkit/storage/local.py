@@ -22,9 +22,10 @@ import psutil
 
 from shardkit.errors import Fault, OutputError, StorageError
 from shardkit.runtime.arrays import T
+from shardkit.runtime.machine import spare_descriptors
 from shardkit.storage.base import PRIVATE, TEMPORARY, ByteRange, Outcomes, Store
 from shardkit.storage.stamps import Contents, Status, disk_stamps
-from shardkit.storage.window import Admit, Refused, Window, in_threads, refuse_too_large
+from shardkit.storage.window import ALONE, TooLarge, Transfer, Window, in_threads
 
 _FAULTS = {
     **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), Fault.MISSING),
@@ -33,7 +34,7 @@ _FAULTS = {
 }
 _READ = os.O_RDONLY | os.O_NONBLOCK  # or a named pipe would wait for ever
 _SIZE = attrgetter("st_size")
-_BATCH = 96  # at least two batches are open at once, and macOS allows 256 files
+_BATCH = 96
 _MOST_AHEAD = 20
 _BATCH_BYTES = 2_000_000
 _blocks_read = -1
@@ -62,22 +63,20 @@ def _pread(fd: int, start: int, size: int) -> bytes:
     return data
 
 
-def _contents(fd: int, admit: Admit = refuse_too_large) -> Contents | Fault | OSError:
+def _contents(fd: int, transfer: Transfer = ALONE) -> Contents | Fault | OSError:
     """Read an open file."""
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             return Fault.NOT_A_FILE
-        admit(status.st_size)
+        transfer.admit(status.st_size)
         return Contents([_pread(fd, 0, status.st_size)], disk_stamps([status]))
     except OSError as error:
         return _outcome(error)
     except MemoryError:
         return Fault.OUT_OF_MEMORY
-    except Refused as refusal:
-        if refusal.fault is None:
-            raise
-        return refusal.fault
+    except TooLarge:
+        return Fault.FILE_TOO_LARGE
 
 
 def _with_file(path: str, read: Callable[[int], T]) -> T | Fault | OSError:
@@ -91,16 +90,16 @@ def _with_file(path: str, read: Callable[[int], T]) -> T | Fault | OSError:
         return _outcome(error)
 
 
-def read_file(path: str, admit: Admit = refuse_too_large) -> Contents | Fault | OSError:
-    return _with_file(path, partial(_contents, admit=admit))
+def read_file(path: str, transfer: Transfer = ALONE) -> Contents | Fault | OSError:
+    return _with_file(path, partial(_contents, transfer=transfer))
 
 
-def read_range(span: ByteRange, admit: Admit = refuse_too_large) -> bytes | Fault | OSError:
+def read_range(span: ByteRange, transfer: Transfer = ALONE) -> bytes | Fault | OSError:
     path, start, stop = span
     return _with_file(path, partial(_pread, start=start, size=stop - start))
 
 
-def file_status(path: str, admit: Admit = refuse_too_large) -> Status | Fault | OSError:
+def file_status(path: str, transfer: Transfer = ALONE) -> Status | Fault | OSError:
     try:
         status = os.stat(path)
     except OSError as error:
@@ -162,20 +161,25 @@ def _close_batch(opened: _Opened) -> None:
         _each(os.close, fds)
 
 
+def _most_open() -> int:
+    return max(2, spare_descriptors() // 2)
+
+
 def read_ahead(paths: Sequence[str]) -> Outcomes[Contents]:
     """Read in order, while the kernel already fetches the next batches. Four times as fast on a cold disk."""
     batches: deque[_Opened] = deque()
-    # Enough to keep the disk busy while the caller decodes, within half of the descriptors allowed.
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    deepest = _MOST_AHEAD if limit < 0 else min(max(limit // 2 // _BATCH - 1, 1), _MOST_AHEAD)
+    # Enough to keep the disk busy while the caller decodes.
+    most_open = _most_open()
+    size = min(_BATCH, most_open // 2)
+    deepest = min(most_open // size - 1, _MOST_AHEAD)
     warm_for = 0
     try:
-        for start in range(0, len(paths), _BATCH):
+        for start in range(0, len(paths), size):
             warm_for = 0 if _reads_from_disk() else warm_for + 1
-            opened, failed = _open_batch(paths[start : start + _BATCH], start, advise=warm_for < 3)
+            opened, failed = _open_batch(paths[start : start + size], start, advise=warm_for < 3)
             batches.append(opened)
             yield from failed
-            while len(batches) > (deepest if warm_for < 3 and start + _BATCH < len(paths) else 0):
+            while len(batches) > (deepest if warm_for < 3 and start + size < len(paths) else 0):
                 yield from _read_batch(batches[0])
                 _close_batch(batches.popleft())
     finally:
@@ -186,7 +190,9 @@ def read_ahead(paths: Sequence[str]) -> Outcomes[Contents]:
 def read_spans(folder: str, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> list[bytes] | None:
     """Read scattered records with each file opened once. Return None if anything is amiss."""
     found: list[bytes] = []
-    step = len(names) if len(set(names)) <= 2 * _BATCH else 2 * _BATCH
+    files = len(set(names))
+    most_open = files if files <= _FEW_FILES else min(_most_open(), 2 * _BATCH)
+    step = len(names) if files <= most_open else most_open
     for piece in (slice(first, first + step) for first in range(0, len(names), step)):
         distinct = list(set(names[piece]))
         opened, failed = _open_batch([f"{folder}/{name}" for name in distinct], 0, advise=False)

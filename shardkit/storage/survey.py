@@ -99,7 +99,10 @@ class _Survey:
 
     def results(self) -> Iterator[tuple[Array, Array]]:
         """For each batch, yield the values, where a fault is its negative, and which names came before."""
-        self.known_good = sorted(compress(self._spread, np.array(self._ask(self._spread)) >= 0))
+        tried = np.array(self._ask(self._spread))
+        if len(tried) and (tried == -Fault.REFUSED).all():
+            self._root.raise_refusal(self._spread[0])
+        self.known_good = sorted(compress(self._spread, tried >= 0))
         complete = self._list()
         for names in map(normalised, self._batches()):
             at = self._hashes.searchsorted(hashes(names))

@@ -247,9 +247,9 @@ def test_bytes_in_flight_are_bounded_when_sizes_jump(monkeypatch):
     monkeypatch.setattr(window, "BUDGET", 100_000)
     sizes, held, peak = [10] * 200 + [40_000] * 40, set(), []
 
-    def call(position, admit):
+    def call(position, transfer):
         time.sleep(0.005)
-        admit(sizes[position])
+        transfer.admit(sizes[position])
         held.add(position)
         peak.append(sum(sizes[one] for one in list(held)))
         return bytes(sizes[position])

@@ -1,49 +1,50 @@
-"""Archives, and any other fsspec file system that blocks. Few are safe in threads, so calls go one by one."""
+"""Any fsspec file system that blocks. Few are safe in threads, so calls go one by one."""
 
+import os
 import posixpath
-import shutil
 import threading
-import zipfile
-import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from shardkit.errors import Fault
 from shardkit.storage.base import Item, Outcomes
-from shardkit.storage.clients.base import Client, Fatal, base_names, file_status
-from shardkit.storage.stamps import Contents, Status, version_stamp
-from shardkit.storage.window import Admit, Refused, refuse_too_large
+from shardkit.storage.clients.base import PIECE_BYTES, Client, base_names, file_status
+from shardkit.storage.stamps import Contents, Status
+from shardkit.storage.window import Transfer, in_threads
 
 
 class SerialClient(Client):
-    """Its coroutines never wait, so they run in the caller's thread, with no event loop."""
+    """Its coroutines never wait, so they need no event loop."""
+
+    most_in_flight = 1
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
         self._lock = threading.Lock()
 
-    def _order(self, items: Sequence[Any]) -> Sequence[int]:
-        return range(len(items))
+    def _in_turn(self, result: Awaitable[Any]) -> Any:
+        with self._lock:
+            return self.at_once(result)
 
-    def each(self, call: Callable[[Item, Admit], Awaitable[Any]], items: Sequence[Item]) -> Outcomes[Any]:
-        for position in self._order(items):
-            with self._lock:
-                outcome = self.at_once(call(items[position], refuse_too_large))
-            yield position, outcome.fault if isinstance(outcome, Refused) else outcome
+    def each(
+        self, function: Callable[[Item, Transfer], Awaitable[Any]], items: Sequence[Item], silence: float
+    ) -> Outcomes[Any]:
+        # In another thread, since only that can be walked away from.
+        return in_threads(lambda item, transfer: self._in_turn(function(item, transfer)), items, self.window, silence)
 
     def _open(self, path: str) -> IO[bytes]:
         file: IO[bytes] = self.fs.open(path, "rb")
         return file
 
-    async def read(self, path: str, admit: Admit) -> Contents:
+    async def read(self, path: str, transfer: Transfer) -> Contents:
         size, stamp = await self.status(path)
-        admit(size)
+        transfer.admit(size)
+        transfer.advance(size)
         with self._open(path) as file:
             return Contents([file.read()], [stamp])
 
-    async def range(self, path: str, start: int, stop: int) -> bytes:
+    async def range(self, path: str, start: int, stop: int, transfer: Transfer) -> bytes:
+        transfer.advance(max(stop - start, PIECE_BYTES))  # it may read ahead
         with self._open(path) as file:
             file.seek(start)
             return file.read(stop - start)
@@ -51,17 +52,21 @@ class SerialClient(Client):
     async def status(self, path: str) -> Status:
         return file_status(self.fs.info(path))
 
-    async def download(self, path: str, local: str) -> None:
+    async def download(self, path: str, local: str, transfer: Transfer) -> None:
+        transfer.advance((await self.status(path)).size)  # a cache takes in the whole file as it is opened
         with self._open(path) as source, open(local, "wb") as target:
-            shutil.copyfileobj(source, target)
+            while piece := source.read(PIECE_BYTES):
+                target.write(piece)
 
-    async def upload(self, local: str, path: str, temporary: str) -> None:
+    async def upload(self, local: str, path: str, temporary: str, transfer: Transfer) -> None:
         for folder in map(posixpath.dirname, (temporary, path)):
             self.fs.makedirs(folder, exist_ok=True)
+        transfer.advance(os.path.getsize(local))
         self.fs.put_file(local, temporary)
-        await self.move(temporary, path)
+        await self.move(temporary, path, transfer)
 
-    async def names(self, folder: str) -> list[str]:
+    async def names(self, folder: str, transfer: Transfer) -> list[str]:
+        transfer.advance(PIECE_BYTES)
         self.fs.invalidate_cache()
         return base_names(folder, self.fs.ls(folder, detail=False))
 
@@ -72,69 +77,6 @@ class SerialClient(Client):
         with suppress(OSError):
             self.fs.rmdir(folder)
 
-    async def move(self, source: str, target: str) -> None:
-        await self.status(source)
+    async def move(self, source: str, target: str, transfer: Transfer) -> None:
+        transfer.advance((await self.status(source)).size)  # it may go by way of this machine
         self.fs.mv(source, target)
-
-
-class ArchiveClient(SerialClient):
-    """A zip or a tar, read in the order in which its members lie."""
-
-    read_only = "an archive"
-
-    def __init__(self, fs: Any, stamp: int) -> None:
-        super().__init__(fs)
-        self._stamp = stamp
-
-    @cached_property
-    def _members(self) -> dict[str, tuple[int, int | None, Any]]:
-        """Each member's offset, size (None unless it is a file) and entry. The library's tar look-up is linear."""
-        if hasattr(self.fs, "zip"):
-            found = (
-                (one.filename, one.header_offset, None if one.is_dir() else one.file_size, one)
-                for one in self.fs.zip.infolist()
-            )
-        else:
-            found = ((one.name, one.offset, self._tar_size(one), one) for one in self.fs.tar.getmembers())
-        return {
-            posixpath.normpath("/" + name.replace("\\", "/").lstrip("/")): (offset, size, entry)
-            for name, offset, size, entry in found
-        }
-
-    def _tar_size(self, member: Any) -> int | None:
-        if member.islnk():  # how tar stores a file that it has met before
-            member = self.fs.tar.getmember(member.linkname)
-        return member.size if member.isfile() else None
-
-    def _order(self, items: Sequence[Any]) -> Sequence[int]:
-        offsets = [self._members.get(item, (0,))[0] if isinstance(item, str) else 0 for item in items]
-        return sorted(range(len(items)), key=offsets.__getitem__)
-
-    def outcome(self, error: Exception) -> Fault | Exception:
-        if isinstance(error, zipfile.BadZipFile | zlib.error):
-            return Fault.DAMAGED
-        if isinstance(error, RuntimeError) and "encrypted" in str(error):
-            return Fatal("the archive is encrypted; unpack it first")
-        return super().outcome(error)
-
-    def _member(self, path: str) -> tuple[int, Any]:
-        if path not in self._members:
-            raise FileNotFoundError
-        _, size, entry = self._members[path]
-        if size is None:
-            raise IsADirectoryError
-        return size, entry
-
-    def _open(self, path: str) -> IO[bytes]:
-        _, entry = self._member(path)
-        return cast(IO[bytes], self.fs.zip.open(entry) if hasattr(self.fs, "zip") else self.fs.tar.extractfile(entry))
-
-    async def status(self, path: str) -> Status:
-        size, entry = self._member(path)
-        if hasattr(self.fs, "zip"):
-            return Status(size, version_stamp(size, (entry.CRC, entry.date_time)))
-        return Status(size, version_stamp(size, self._stamp))  # a tar has no checksum of a member's contents
-
-    async def names(self, folder: str) -> list[str]:
-        prefix = folder + "/"
-        return list({name[len(prefix) :].partition("/")[0] for name in self._members if name.startswith(prefix)})
