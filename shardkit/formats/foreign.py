@@ -14,6 +14,7 @@ from shardkit.formats.tfrecord import BYTES_LIST, INT64_LIST, crc_fields
 # Where some bytes are in the shard, or a number.
 Value = slice | int
 _VARINT, _LENGTH_DELIMITED, _FLOAT_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_METADATA = re.compile(r"__[^/]*__(?:/|$)")  # members that WebDataset passes over
 _UNSAFE = re.compile(r"[^!-~]")  # DALI splits at white space, and reads ASCII
 
 
@@ -111,7 +112,7 @@ def _members(file: IO[bytes], data: mmap) -> Iterator[tuple[str, str, tarfile.Ta
                 archive.members.clear()  # type: ignore[attr-defined]
                 folder, slash, name = member.name.rpartition("/")
                 stem, _, field = name.partition(".")
-                if member.isreg() and stem and field and not member.name.startswith("__"):
+                if member.isreg() and stem and field and not _METADATA.match(member.name):
                     yield folder + slash + stem, field, member
             # The library stops without a word at a damaged header, and at a cut between members.
             if data[archive.offset : archive.offset + 512] != bytes(512):

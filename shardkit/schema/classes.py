@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -30,6 +31,25 @@ def _are_ids(values: set[str]) -> bool:
             "Mend the rows that have it or, if the classes are all names, give --labels class-names."
         )
     return not names
+
+
+def _refuse_two_spellings(stats: list[LabelStats], stored: list[str]) -> None:
+    """Refuse a new class that differs from another only as `Red_Fox` does from `red fox`."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold())
+
+    known = {plain(name): name for name in stored}
+    for one in stats:
+        for name in sorted(one.values.difference(stored)):
+            other = known.setdefault(plain(name), name)
+            are_letters = len(name) == 1 and other in one.values  # as in a set of handwritten characters
+            if other != name and one.is_typed and not one.are_names and not are_letters:
+                owner = "the dataset has" if other in stored else "there is also"
+                raise ManifestError(
+                    f"{one.manifest} has the class {excerpt(name)}, and {owner} {excerpt(other)}. Spell them alike "
+                    "or, if they are two classes, give --labels class-names."
+                )
 
 
 @dataclass(frozen=True)
@@ -74,6 +94,7 @@ class ClassField(Field):
 
     @classmethod
     def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
+        _refuse_two_spellings(stats, (stored and stored.classes) or [])
         if stored is None or stored.classes is None:
             are_names = any(one.are_names for one in stats)
             are_names = are_names or not _are_ids({value for one in stats for value in one.values})

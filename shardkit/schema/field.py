@@ -52,9 +52,12 @@ class TextOptions(NamedTuple):
 class LabelStats:
     """What one manifest's labels hold. `Field.parse` adds each block to it."""
 
-    def __init__(self, manifest: str, field_type: "type[Field]", are_names: bool = False) -> None:
+    def __init__(
+        self, manifest: str, field_type: "type[Field]", are_names: bool = False, is_typed: bool = False
+    ) -> None:
         self.manifest, self.field_type = manifest, field_type
         self.are_names = are_names  # the user has said that they are no ids
+        self.is_typed = is_typed  # they come from a manifest, whose spelling can still be mended
         self.values: set[str] = set()  # those that need ids, such as characters or classes
         self.has_character = np.zeros(0x110000, bool)  # by code point, as `values` is too slow to ask for each
         self.empty = self.outer_spaces = 0

@@ -6,43 +6,58 @@ from functools import cached_property
 
 import numpy as np
 
-from shardkit.alphabet import Alphabet
 from shardkit.errors import Fault, ManifestError, OutputError
 from shardkit.runtime.arrays import Array, code_points, take_spans
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field
 from shardkit.schema.text import TextField
-from shardkit.sources.readers.lines import decode_whole
+from shardkit.sources.charset_files import charset_entries, lexicon_entries, read_text
 from shardkit.sources.readers.patterns import POINT_ZERO
-from shardkit.storage import Location, StorageOptions, connect_parent
+from shardkit.sources.separators import SPACE_TOKEN
+from shardkit.storage import Location, StorageOptions
 
 PLACEHOLDER = "\ufffd"  # keeps the id of an entry that is no character, such as <UNK>
-_BLANK = re.compile(r"(?i)|blank|[<\[](?:ctc.?)?(?:blank|blk|null?|pad)[>\]]")
+_BLANK = re.compile(r"(?i)|blank|[<\[](?:(?:ctc.?)?(?:blank|blk|null?|pad)|ctc)[>\]]")
 _TOKEN = re.compile(r"|<[^<>]+>|\[[^\[\]]+\]")
 # In this copy of the Chinese set's charset a space stands for the blank. Elsewhere it is a character.
 _SPACE_AS_BLANK = [" ", "\uff0c", "\u7684"]
 _NUMBERS = re.compile(r"[0-9 ,\t]*+")
+_MINUS_ONES = re.compile(r"(?:[ ,]++-1)++$")  # padding, as TensorFlow has it
 _END = -1
 
 
-def _entries(location: Location, encoding: str, options: StorageOptions) -> tuple[str, str]:
-    """Return a file's name, and its lines. Every line counts, blank or not."""
-    folder, file = connect_parent(location, options)
-    name = folder.locate(file)
-    if (data := folder.get(file)) is None:
-        raise ManifestError(f"{name}: no such file")
-    text = decode_whole(data, name, encoding, "--charset-encoding").replace("\r\n", "\n").rstrip("\n")
-    if not text:
-        raise ManifestError(f"{name} is empty. It needs one entry a line.")
-    return name, text
+def _first_id(name: str, own: int | None, given: int | None) -> int | None:
+    if own is not None and given not in (None, own):
+        raise ManifestError(f"{name} has its own ids, which start at {own}. Leave out --first-id {given}.")
+    return given if own is None else own
+
+
+def _is_blank(entry: str | None) -> bool:
+    return entry is not None and _BLANK.fullmatch(entry) is not None
+
+
+def _character(name: str, number: int, entry: str | None) -> str:
+    if entry is None:
+        return PLACEHOLDER
+    if len(entry) == 1 and entry != "\0" and not "\ud800" <= entry <= "\udfff":
+        return entry
+    if _TOKEN.fullmatch(entry):
+        return " " if SPACE_TOKEN.fullmatch(entry) else PLACEHOLDER
+    advice = "Give a file of whole words as --lexicon." if entry.isascii() and entry.isalpha() else ""
+    if not entry.isascii():
+        advice = "If the file has something else there, give the right --charset-encoding."
+    raise ManifestError(
+        f"{name}, line {number}: {excerpt(entry)} is not one character. A charset has one a line, alone or with "
+        f"its id. {advice}".rstrip()
+    )
 
 
 def _numbers_of(block: Block) -> tuple[Array, Array]:
     """Return all labels' numbers with `_END` after each label, and the row of each. Reject other labels."""
     if not _NUMBERS.fullmatch("".join(block.labels)):
         for at, label in enumerate(block.labels):
-            block.labels[at] = POINT_ZERO.sub("", label.strip("[] "))
+            block.labels[at] = _MINUS_ONES.sub("", POINT_ZERO.sub("", label.strip("[] ")))
             if not _NUMBERS.fullmatch(block.labels[at]):
                 block.labels[at] = ""
                 block.reject(at, Fault.BAD_LABEL)
@@ -55,29 +70,25 @@ class Charset:
     name: str
     characters: str
     first_id: int | None  # of the first character; None where neither the file nor the user says
+    padding: tuple[int, ...] = ()  # the ids of entries such as <pad> and <blank>
 
     @classmethod
     def load(cls, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> "Charset":
-        name, text = _entries(location, encoding, options)
-        if text.startswith('{"characters"'):
-            saved = Alphabet.load(location)
-            return cls(name, saved.characters, saved.first_id)
-        entries = text.split("\n") if "\n" in text else list(text)
-        if _BLANK.fullmatch(entries[0]) or entries[:3] == _SPACE_AS_BLANK:
-            if first_id == 1:
-                raise ManifestError(f"{name} starts with the blank, whose id is 0. Leave out --first-id 1.")
-            entries, first_id, line = entries[1:], 1, 2
-        else:
-            line = 1
-            if _BLANK.fullmatch(entries[-1]):
-                entries, first_id = entries[:-1], first_id or 0
-        for number, entry in enumerate(entries, line):
-            if len(entry) != 1 and not _TOKEN.fullmatch(entry):
-                raise ManifestError(
-                    f"{name}, line {number}: {excerpt(entry)} is not one character. A charset has one a line and "
-                    "nothing else. Give a file of whole words as --lexicon, or the right --charset-encoding."
-                )
-        return cls(name, "".join(entry if len(entry) == 1 else PLACEHOLDER for entry in entries), first_id)
+        name, text = read_text(location, encoding, options)
+        entries, own_first = charset_entries(name, text)
+        starts_with_blank = own_first != 1 and (_is_blank(entries[0]) or entries[:3] == _SPACE_AS_BLANK)
+        first_id = _first_id(name, 0 if starts_with_blank else own_first, first_id)
+        ends_with_blank = _is_blank(entries[-1]) and not starts_with_blank
+        if ends_with_blank:
+            first_id = first_id or 0
+        padding = tuple(number for number, entry in enumerate(entries, first_id or 0) if entry and _is_blank(entry))
+        characters = "".join(
+            PLACEHOLDER if _is_blank(entry) else _character(name, number, entry)
+            for number, entry in enumerate(entries, 1)
+        )
+        if starts_with_blank:
+            return cls(name, characters[1:], 1, padding)
+        return cls(name, characters[:-1] if ends_with_blank else characters, first_id, padding)
 
     @cached_property
     def _points(self) -> Array:
@@ -88,7 +99,11 @@ class Charset:
         """Return a field with this charset's ids, which must agree with those that are stored."""
         blank = "last" if self.first_id == 0 else "first"
         stored = stored or TextField(characters=self.characters, blank=blank)
-        if isinstance(stored, TextField) and stored.blank == blank:
+        if not isinstance(stored, TextField):
+            raise OutputError(
+                f"--charset is for text, and the dataset is labelled with {stored.description}. Leave it out."
+            )
+        if stored.blank == blank:
             shorter, longer = sorted([stored.characters, self.characters], key=len)
             if shorter == longer or (blank == "first" and longer.startswith(shorter)):
                 return replace(stored, characters=longer, is_closed=True)
@@ -101,9 +116,12 @@ class Charset:
         if self.first_id is None:
             raise self._unsettled(block)
         ids, ends = _numbers_of(block)
-        if self.first_id and not ids.all():  # blanks at the end of a label are padding
-            filled = np.flatnonzero(ids)
-            is_padding = (ids == 0) & (ids[filled[filled.searchsorted(np.arange(len(ids)))]] == _END)
+        is_blank = np.zeros(len(ids), bool)
+        for blank in {*self.padding, 0} if self.first_id else self.padding:
+            is_blank |= ids == blank
+        if is_blank.any():  # blanks at the end of a label are padding
+            filled = np.flatnonzero(~is_blank)
+            is_padding = is_blank & (ids[filled[filled.searchsorted(np.arange(len(ids)))]] == _END)
             ids = ids[~is_padding]
             ends = np.flatnonzero(ids == _END)
         points = self._points.take(ids, mode="clip")
@@ -127,8 +145,9 @@ class Lexicon:
     """One label a line, numbered from 0 unless the user says 1."""
 
     def __init__(self, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> None:
-        self.name, text = _entries(location, encoding, options)
-        self._first_id, self._text = first_id, f"\n{text}\n".encode()
+        self.name, text = read_text(location, encoding, options)
+        text, own_first = lexicon_entries(self.name, text)
+        self._first_id, self._text = _first_id(self.name, own_first, first_id), f"\n{text}\n".encode()
         self._edges = np.flatnonzero(np.frombuffer(self._text, np.uint8) == ord("\n")) + 1
         self._count = len(self._edges) - 1
         self._least, self._greatest = self._count, 0

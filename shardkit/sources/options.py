@@ -58,6 +58,12 @@ class Parsing:
         one_of("--labels", self.labels, (None, *LABELS))
         one_of("--dialect", self.dialect, (None, *DIALECTS))
         check_encoding(self.encoding)
+        if self.label_separator == "":
+            raise UsageError("--label-separator needs what stands between a label's characters, such as ' ' or '|'")
+
+    @property
+    def names_columns(self) -> bool:
+        return (self.path_column, self.label_column, self.split_column) != (None, None, None)
 
 
 def per_manifest(locations: Location | Sequence[Location], keywords: ParsingKeywords) -> list[tuple[Location, Parsing]]:

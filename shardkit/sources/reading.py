@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardkit.errors import ManifestError, UsageError
+from shardkit.errors import Fault, ManifestError, UsageError
 from shardkit.redaction import redact
 from shardkit.runtime.display import counted, excerpt
 from shardkit.runtime.validation import Location
@@ -18,6 +18,7 @@ from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers.stored import Fixes
 from shardkit.sources.roots import count_present
+from shardkit.sources.separators import join_characters
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
 
 _NUMBER = r"-?[0-9]++(?:\.0++)?"
@@ -35,16 +36,21 @@ def _count_numbers(block: Block) -> int | None:
 
 def _could_be_ids(description: Description) -> ManifestError:
     has_lexicon = count_present(description.manifest.home, ["lexicon.txt"])
+    is_spaced = re.search(r": '[0-9]( [0-9])+'$", description.first_label)
     return ManifestError(
         f"{description.manifest.name}, {description.first_label}: the labels are numbers, which could be ids or the "
         "text in the images. Give --labels text if the images show these digits, --labels class if they are class ids, "
         f"--lexicon FILE if they are lines of {'the lexicon.txt beside it' if has_lexicon else 'a list of words'}, "
         "or --labels char-ids --charset FILE if they are characters."
+        + (" If the images show them without the spaces, give --label-separator ' '." if is_spaced else "")
     )
 
 
 class ManifestReader:
-    """Sniffs a manifest, and then yields its blocks. `stats`, `remarks` and `sha256` are whole when those run out."""
+    """Sniffs a manifest, and then yields its blocks.
+
+    `stats`, `remarks`, `titles` and `sha256` are whole when those run out. The remarks tell every guess.
+    """
 
     def __init__(self, manifest: Manifest, options: LabelOptions) -> None:
         with ExitStack() as files:
@@ -56,25 +62,42 @@ class ManifestReader:
             self._files = files.pop_all()
         self._manifest, self._options, own_type = manifest, options, self.description.field_type
         self._field = options.stored if type(options.stored) is own_type else own_type()
-        self.stats = LabelStats(manifest.name, own_type, are_names=self.description.label_kind == "class-names")
+        self.stats = LabelStats(manifest.name, own_type, self.description.label_kind == "class-names", is_typed=True)
         self.remarks = list(self.description.remarks)
 
     @property
     def sha256(self) -> str | None:
         return self._text.sha256 if self._text else None
 
+    @property
+    def titles(self) -> int:
+        """The lines that are neither blank nor rows: titles, headers and comments."""
+        return len(self._stream.titles)
+
     def _spell_out(self, block: Block) -> None:
         """Turn labels that stand for others, such as a lexicon's numbers, into those."""
-        if self._manifest.parsing.strip_labels:
-            block.labels[:] = map(str.strip, block.labels)
+        parsing = self._manifest.parsing
         if self.description.label_kind == "none":
             block.labels[:] = [""] * len(block)
+            block.faults[np.isin(block.faults, [Fault.NO_LABEL, Fault.BAD_LABEL])] = 0
+        elif parsing.label_separator:
+            join_characters(block, parsing.label_separator)
         elif self._lexicon and self.description.dialect == "mjsynth":
             self._lexicon.cross_check(block, self._manifest.name)
         elif self._lexicon:
             self._lexicon.decode(block)
         elif self.description.label_kind == "char-ids" and self._options.charset:
             self._options.charset.decode(block)
+        if parsing.strip_labels:
+            block.labels[:] = map(str.strip, block.labels)
+
+    def _note_titles(self) -> None:
+        titles = sorted(self._stream.titles.items())
+        shown = [f"line {number} ({excerpt(text, 60)})" for number, text in titles[:_EXAMPLES]]
+        more = ", ..." if len(titles) > _EXAMPLES else ""
+        self.remarks.append(
+            f"{counted(len(titles), 'line')} taken as a title, header or comment: {', '.join(shown)}{more}"
+        )
 
     def _note_examples(self, block: Block) -> None:
         for at in np.flatnonzero(block.faults[:_EXAMPLES] == 0):
@@ -102,6 +125,8 @@ class ManifestReader:
             self._lexicon.conclude()
         if could_be_ids and numbers > 0.9 * (good - self.stats.empty) > 0:
             raise _could_be_ids(self.description)
+        if self.titles:
+            self._note_titles()
         self.remarks += self._stream.remarks
         if self.stats.empty:
             self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")

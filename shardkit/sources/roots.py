@@ -8,10 +8,12 @@ from itertools import islice
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import StorageError
+from shardkit.names import IMAGE_NAME
 from shardkit.runtime.display import printable
 from shardkit.storage import Files, LocalStore, Store
 
 _USUAL = ("images", "image", "imgs", "img", "data", "train", "val", "test")
+_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif", ".bmp")
 _TRIED, _SCANNED, _MAX_FOLDERS, _MAX_PREFIXES, _SHOWN = 12, 2000, 40, 12, 3
 
 
@@ -51,6 +53,15 @@ def _shown(folder: Store) -> str:
     return str(folder) if relative.startswith("..") else relative + "/"
 
 
+def _missing_extension(root: Files, names: list[str]) -> str | None:
+    """Return the extension with which names that have none are found."""
+    if any(map(IMAGE_NAME.search, names)):
+        return None
+    return next(
+        (one for one in _EXTENSIONS if 2 * count_present(root, [name + one for name in names]) > len(names)), None
+    )
+
+
 def root_advice(root: Files, home: Store, paths: Sequence[str]) -> str:
     """Say which options make missing paths resolve, having checked that they do. `home` holds the manifest."""
     names = a_few(file_names(paths))
@@ -70,6 +81,8 @@ def root_advice(root: Files, home: Store, paths: Sequence[str]) -> str:
                 found.append(((len(options), len(prefix)), printable(" ".join(options))))
                 break
     best = [options for cost, options in found if cost == min(found)[0]][:_SHOWN]
+    if not best and (extension := _missing_extension(root, names)):
+        return f"The files are in {root}, but their names end in {extension}. Add that to the paths in the list. "
     if not best:
         return f"Paths start from {root}; if that is wrong, give --root. "
     return f"Paths start from {root}. With {' or with '.join(best)} they are found. "

@@ -3,8 +3,9 @@
 A reader guesses the dialect, and this file the root and the kind of label. Reading follows that, or refuses.
 """
 
-import re
-from collections.abc import Callable, Sequence
+import codecs
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,22 +13,23 @@ from typing import NamedTuple
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import ManifestError, UsageError
-from shardkit.names import IMAGE_NAME
+from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
 from shardkit.sources.charsets import Charset
+from shardkit.sources.label_kinds import FirstRows
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.options import LABEL_SPELLINGS
-from shardkit.sources.readers import RowStream
-from shardkit.sources.readers.columns import NOT_CROPS
+from shardkit.sources.options import FOLDER_DIALECTS, LABEL_SPELLINGS, Parsing
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream
 from shardkit.sources.readers.folders import with_label_files
-from shardkit.sources.readers.lines import HEAD_ROWS, most
-from shardkit.sources.roots import a_few, count_present, root_advice
+from shardkit.sources.readers.lines import HEAD_ROWS
+from shardkit.sources.roots import a_few, root_advice
 from shardkit.storage import Root
 
-_IDS = re.compile(r"\[?[0-9]++[ ,]++[0-9][0-9 ,\]]*+")
-Found = Callable[[list[str]], int]  # counts the paths that lead to a file
+_WITHOUT_LIST = (*FOLDER_DIALECTS, "images", "lmdb")  # their paths are the names of their own files
+_WITHOUT_TEXT = ("class-folders", "mask-folders", "images", "parquet")  # they decode no bytes
+_KIND_NAMES = {"class": "classes", "mask": "masks", "char-ids": "the ids of characters"}
 
 
 class LabelOptions(NamedTuple):
@@ -60,22 +62,32 @@ class Description(NamedTuple):
         return root_advice(self.root.store, self.manifest.home, missing)
 
 
+def _sizes(root: Root, paths: Sequence[str], drop_prefix: str | None) -> dict[int, int]:
+    """Return the sizes of the files that are there, by their positions."""
+    return {at: size for at, size in root.stat(file_names(paths, drop_prefix)) if type(size) is int}
+
+
 def _count_found(root: Root, paths: Sequence[str], drop_prefix: str | None) -> int:
-    return sum(type(size) is int for _, size in root.stat(file_names(paths, drop_prefix)))
+    return len(_sizes(root, paths, drop_prefix))
 
 
-def _find_root(manifest: Manifest, folder: str | None, first: Block) -> tuple[Root, str | None, list[str]]:
+def _find_root(manifest: Manifest, stream: RowStream, first: Block) -> tuple[Root, str | None, list[str]]:
     """Return the root, the prefix to drop and remarks, where the dialect or a leading slash leaves two ways."""
     root, drop_prefix, remarks = manifest.root, manifest.parsing.drop_prefix, list[str]()
     if manifest.dataset:
         return root, drop_prefix, remarks
     names = file_names(a_few(first.good().paths))
-    if folder and manifest.parsing.root is None and not _count_found(root, names, drop_prefix):
-        inner = manifest.home.sub(folder)
-        if count_present(inner, names):
-            root = Root(inner, manifest.storage_options)
-            remarks.append(f"the images are in {inner}")
+    if stream.folder and manifest.parsing.root is None:
+        inner = Root(manifest.home.sub(stream.folder), manifest.storage_options)
+        beside, inside = (_sizes(one, names, drop_prefix) for one in (root, inner))
+        if any(inside.get(at, size) != size for at, size in beside.items()):
+            raise ManifestError(
+                f"{manifest.name}: there are different images with its names in {root} and in {inner}. "
+                f"Give --root {shlex.quote(str(inner))} or --root {shlex.quote(str(root))}."
+            )
+        root = inner if len(inside) > len(beside) else root
     are_absolute = names and all(name.startswith("/") for name in names)
+    are_relative = not are_absolute and not any_has(names, "://")
     if are_absolute and str(root) != "/" and not drop_prefix and _count_found(root, names, "/"):
         if _count_found(root, names, None) and root.store.is_local:
             raise ManifestError(
@@ -84,43 +96,42 @@ def _find_root(manifest: Manifest, folder: str | None, first: Block) -> tuple[Ro
             )
         drop_prefix = "/"
         remarks.append(f"a leading slash is taken to mean {root}")
+    elif manifest.parsing.root is None and are_relative and stream.dialect not in _WITHOUT_LIST:
+        remarks.append(f"paths start from {root}")
     return root, drop_prefix, remarks
 
 
-def _guess_labels(place: str, stream: RowStream, good: Block, charset: Charset | None, found: Found) -> str | None:
-    """Return the kind of label that the dialect or the first good rows show, if they show one."""
-    labels = list(filter(None, good.labels[:HEAD_ROWS]))
-    if charset and stream.dialect != "dataset" and most(labels, _IDS.fullmatch):
-        if set(labels[0]) <= set(charset.characters):
-            raise ManifestError(
-                f"{place}: the charset has these digits and separators, so the labels could be ids or text. "
-                "Give --labels char-ids or --labels text."
+def _refuse_unused(manifest: Manifest, is_used: dict[str, bool], reading: str) -> None:
+    """Refuse an option that was given, and would change nothing. A dataset's options are not checked here."""
+    for option, used in is_used.items():
+        if not used and not manifest.dataset and getattr(manifest.parsing, option) != getattr(Parsing, option):
+            raise UsageError(
+                f"--{option.replace('_', '-')} does not apply to {manifest.name}, {reading}. Leave it out or, "
+                "with several manifests, give it once for each, with auto for this one."
             )
-        return "char-ids"
-    if stream.label_kind:
-        return stream.label_kind
-    if most(labels, lambda label: label.lstrip().startswith(("[{", '{"'))):
-        raise ManifestError(
-            f"{place}: the labels are JSON, as in a detection file. {NOT_CROPS} "
-            "To store that JSON as it is, give --labels text."
-        )
-    if most(labels, lambda label: IMAGE_NAME.search(label.strip())):
-        # Where the images are missing too, the root is what is wrong.
-        if not found([label.strip() for label in a_few(good.labels)]) and found(a_few(good.paths)):
-            raise ManifestError(
-                f"{place}: the labels look like masks, but those files are missing. "
-                "If they really are the text in the images, give --labels text."
-            )
-        return "mask"
-    return None
+
+
+def _reader_uses(stream: RowStream, parsing: Parsing) -> dict[str, bool]:
+    return {
+        **{option: option in stream.column_options for option in COLUMN_OPTIONS},
+        "dialect": parsing.dialect == stream.dialect,
+        "root": stream.dialect != "lmdb",
+        "drop_prefix": stream.dialect not in _WITHOUT_LIST,
+        "encoding": stream.dialect not in _WITHOUT_TEXT or codecs.lookup(parsing.encoding).name == "utf-8",
+    }
+
+
+def _labels_use(kind: str) -> dict[str, bool]:
+    return {"lexicon": kind == "lexicon", "label_separator": kind == "text", "strip_labels": kind != "none"}
 
 
 def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple[Description, RowStream]:
     """Return the description, and the stream with the rows that were looked at put back."""
     parsing, blocks = manifest.parsing, filter(None, stream.blocks)
+    _refuse_unused(manifest, _reader_uses(stream, parsing), f"which is read as {stream.description}")
     if (first := next(blocks, None)) is None:
         raise ManifestError(f"{manifest.name} has no rows. It needs one for each image.")
-    root, drop_prefix, remarks = _find_root(manifest, stream.folder, first)
+    root, drop_prefix, remarks = _find_root(manifest, stream, first)
     found = partial(_count_found, root, drop_prefix=drop_prefix)
     stream = stream._replace(blocks=chain([first], blocks))
 
@@ -143,6 +154,19 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
     at = next((at for at, label in enumerate(good.labels[:HEAD_ROWS]) if label), None)
     example = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
     kind = parsing.labels or (None if parsing.lexicon is None else "lexicon")
-    kind = kind or _guess_labels(f"{manifest.name}, {example}", stream, good, options.charset, found)
-    told, is_default = (f"read as {stream.description}", *remarks), kind is None
-    return Description(manifest, stream.dialect, root, drop_prefix, kind or "text", is_default, example, told), stream
+    is_default = False
+    if kind is None:
+        rows = FirstRows(f"{manifest.name}, {example}", stream, good, found)
+        guess = rows.guess(parsing, options.charset, needs_labels=options.refuses_possible_ids)
+        kind, is_default = guess.kind or "text", guess.kind is None
+        if not manifest.dataset:
+            remarks.append(f"the labels are taken as {_KIND_NAMES.get(kind, kind)}, {guess.reason}")
+    _refuse_unused(manifest, _labels_use(kind), f"whose labels are read as with --labels {kind}")
+    if options.charset and not manifest.dataset and LABEL_SPELLINGS.get(kind, kind) != "text":
+        as_text = "" if kind == "mask" or parsing.labels else ", or give --labels text if the images show those names"
+        raise UsageError(
+            f"--charset is for text, and {manifest.name} is labelled with {_KIND_NAMES.get(kind, 'classes')}. "
+            f"Leave it out{as_text}."
+        )
+    told = (f"read as {stream.description}", *remarks)
+    return Description(manifest, stream.dialect, root, drop_prefix, kind, is_default, example, told), stream

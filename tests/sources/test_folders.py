@@ -9,7 +9,7 @@ import pytest
 import shardkit
 from helpers import cli, contents, encoded, lay, pixels, read, rejects, tree, write
 from shardkit.errors import Fault, ManifestError, StorageError, TooManyRejects, UsageError
-from shardkit.sources.readers import folders
+from shardkit.sources.readers import walking
 
 
 @pytest.mark.parametrize("kind", ["local", "s3", "sftp", "zip"])
@@ -39,7 +39,7 @@ def test_a_list_of_paths_alone(tmp_path, out):
 
 
 def test_a_folder_per_class(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(folders, "_SORTED_AT_ONCE", 3)
+    monkeypatch.setattr(walking, "_SORTED_AT_ONCE", 3)
     names = [f"red fox/{number}.JPG" for number in range(8)] + ["cat/b.png"]
     write(lay(tmp_path / "in", dict.fromkeys([*names, "cat/._b.png", "README.txt"])), out)
     assert shardkit.open(out).classes == ["cat", "red fox"]
@@ -60,6 +60,16 @@ def test_folders_that_may_be_no_classes(tmp_path, names, message):
     with pytest.raises(ManifestError, match=f"{message}.*--dialect class-folders"):
         read(lay(tmp_path, dict.fromkeys(names)))
     assert read(tmp_path, dialect="class-folders")[-1][1].isalnum()
+
+
+def test_classes_may_share_their_file_names(tmp_path):
+    names = ["mask/0.png", "mask/1.png", "no_mask/0.png", "no_mask/1.png"]
+    assert [label for _, label in read(lay(tmp_path, dict.fromkeys(names)))] == ["mask", "mask", "no_mask", "no_mask"]
+
+
+def test_several_pairs_of_folders_are_one_manifest(tmp_path):
+    pairs = [("a_images/1.jpg", "a_masks/1.png"), ("b_images/1.jpg", "b_masks/1.bmp")]
+    assert read(lay(tmp_path, {name: None for pair in pairs for name in pair})) == pairs
 
 
 @pytest.mark.parametrize(
@@ -172,4 +182,4 @@ def test_each_manifest_has_its_own_options(tmp_path, out):
 
 def test_a_name_that_is_not_utf8_is_a_reject(tmp_path):
     lay(tmp_path, {"a/\udcff.jpg": None, "b/1.jpg": None})
-    assert read(tmp_path) == [(1, Fault.BAD_ROW), ("b/1.jpg", "b")]
+    assert read(tmp_path) == [(1, Fault.BAD_NAME), ("b/1.jpg", "b")]

@@ -18,6 +18,8 @@ CLEAN = "".join(f"{path}\t{label}\n" for path, label in ROWS)
     "saved",
     [
         CLEAN,
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\t", " ").replace("\n", "\r").replace("\r", "\n", 1),
         CLEAN.replace("\t", " "),
         CLEAN.replace("\n", "\r\n"),
         CLEAN[:-1],
@@ -92,11 +94,11 @@ def test_one_leading_zero_far_down_means_text(parse):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf\r\n\r\n", "is empty"),
-        (b"PK\x03\x04\0\0", "line 1.*binary"),
+        (b"PK\x03\x04\0\0", "spreadsheet.*as CSV"),
         ("a.jpg\tx\nb.jpg\t中文\n".encode("gb18030"), "line 2.*--encoding"),
         (CLEAN.encode("utf-16-le"), "line 1.*--encoding"),
         (b"a.jpg\tx\nb.jpg\t" + b"y" * 1_000_000 + b"\n", "line 2: over the limit of 1 MB"),
-        (b"a.jpg\tx\rb.jpg\ty\r", "CR alone"),
+        (b"\x01\0", "line 1.*binary"),
         (b"a.jpg\nb.jpg\n", "line 1"),
         (b'a.jpg\t[{"transcription": "x", "points": []}]\n', "detection"),
     ],

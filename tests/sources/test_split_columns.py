@@ -34,6 +34,8 @@ def labels_and_splits(file, **options):
         ("1.jpg,a,train\n2.jpg,b,valid\n", {"dialect": "comma", "split_column": 3}),
         ("name,label,is_valid\n1.jpg,a,False\n2.jpg,b,True\n", {}),
         ("path,text,one,two\n1.jpg,a,test,train\n2.jpg,b,test,valid\n", {"split_column": "two"}),
+        ("1.jpg a train\n2.jpg b valid\n", {}),
+        ("image set text\n1.jpg train a\n2.jpg valid b\n", {}),
         (json.dumps(RECORDS), {}),
         ("\n".join(map(json.dumps, RECORDS)), {}),
         ("\n\n".join(map(json.dumps, RECORDS)), {}),

@@ -3,10 +3,13 @@
 `sources.manifest.Manifest.open` chooses among them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from shardkit.schema.block import Block
+
+COLUMN_OPTIONS = ("path_column", "label_column", "split_column")
 
 
 class RowStream(NamedTuple):
@@ -19,3 +22,6 @@ class RowStream(NamedTuple):
     folder: str | None = None  # where the dialect keeps its images, beside the manifest
     remarks: Sequence[str] = ()  # for the user; those that count rows are added when the blocks run out
     unit: str = "line"  # what `Block.lines` counts
+    titles: Mapping[int, str] = MappingProxyType({})  # the lines that are no rows, by number; whole when blocks run out
+    column_options: Sequence[str] = ()  # those of `COLUMN_OPTIONS` that the reader goes by
+    label_heading: str = ""

@@ -1,33 +1,24 @@
-"""Which columns of a table, or keys of a record, hold the path and the label."""
+"""Which columns of a table, or keys of a record, hold the path, the label and the split."""
 
 import re
+import shlex
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_NAME
-from shardkit.runtime.display import excerpt
+from shardkit.runtime.display import excerpt, printable
 from shardkit.sources.options import Parsing
+from shardkit.sources.readers import boxes, headings
 from shardkit.sources.readers.lines import most
 from shardkit.sources.readers.split_columns import SplitColumn, names_splits
-
-PATH_HEADING = re.compile(
-    r'(?i)["# ]*(?:image|img|file|picture|crop|filename|fpath)?[ _-]?(?:file|img)?[ _-]?(?:name|path|id|url)?s?"?'
-)
-_TEXT = re.compile(r"(?i)text|words?|transcription|transcript|caption|sentence|gt|ground.?truth")
-_LABEL = re.compile(r"(?i)labels?|class(?:.?(?:id|name))?|category|target")
-_MASK = re.compile(r"(?i)mask|seg|label|annot|gt")
-_NEVER = re.compile(r"(?i)unnamed: 0|index|idx|id|row|#|no\.?|width|height|split|conf(?:idence)?|score")
-_BOXES = re.compile(r"(?i)[xy]_?(?:min|max)|b?box(?:es)?|polygons?|points|objects|annotations")
-NOT_CROPS = "shardkit stores one label an image, so cut the crops out first, and list those."
 
 
 class ColumnChoice(NamedTuple):
     path: int
-    label: int
+    label: int | None  # None with --labels none, where no column is plainly the label
     split: SplitColumn | None
-    label_kind: str | None  # where the heading says it
+    label_heading: str
     description: str
 
 
@@ -36,105 +27,169 @@ class ColumnHead(NamedTuple):
     cells: Sequence[str]  # of the first rows
 
     @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
     def names_images(self) -> bool:
-        return most([cell.strip() for cell in self.cells if cell.strip()], IMAGE_NAME.search)
+        return most(self.filled, IMAGE_NAME.search)
 
 
-def _titles(columns: list[ColumnHead], positions: Sequence[int]) -> str:
-    shown = [
-        excerpt(columns[at].heading, 40) if columns[at].heading else f"{at + 1} ({excerpt(columns[at].cells[0], 40)})"
-        for at in positions[:12]
-    ]
-    return ", ".join([*shown, "..."] if len(positions) > 12 else shown)
+class _Columns:
+    """The columns of one manifest. Methods take and return their positions."""
 
+    def __init__(self, name: str, heads: list[ColumnHead]) -> None:
+        self.name, self.heads = name, heads
+        self.has_header = any(head.heading for head in heads)
 
-def _named(name: str, columns: list[ColumnHead], wanted: str | int, option: str) -> int:
-    for fold in str, str.casefold:
-        found = [at for at, column in enumerate(columns) if fold(column.heading) == fold(str(wanted))]
-        if len(found) == 1:
-            return found[0]
-    if re.fullmatch("[0-9]{1,6}", str(wanted)) and 1 <= int(wanted) <= len(columns):
-        return int(wanted) - 1
-    raise ManifestError(
-        f"{name} has no single column {wanted!r}. Give {option} a name, or a number from 1. "
-        f"The columns are {_titles(columns, range(len(columns)))}."
-    )
+    def title(self, at: int) -> str:
+        return excerpt(self.heads[at].heading) if self.heads[at].heading else str(at + 1)
 
+    def titles(self, positions: Sequence[int]) -> str:
+        def with_example(at: int) -> str:
+            heading, cells = self.heads[at]
+            return excerpt(heading, 40) if heading else f"{at + 1} ({excerpt(cells[0], 40)})"
 
-def _only(name: str, columns: list[ColumnHead], what: str, *tiers: list[int]) -> int:
-    """Return the one column in the first tier that has any."""
-    found = next(filter(None, tiers), [])
-    if len(found) != 1:
-        among = f"The candidates are {_titles(columns, found)}" if found else "There is no candidate"
-        raise ManifestError(f"{name}: cannot tell which column is the {what}. {among}. Give --{what}-column.")
-    return found[0]
+        shown = list(map(with_example, positions[:12]))
+        return ", ".join([*shown, "..."] if len(positions) > 12 else shown)
 
+    def headed(self, pattern: re.Pattern[str], among: list[int]) -> list[int]:
+        return [at for at in among if pattern.fullmatch(self.heads[at].heading)]
 
-def _headed(columns: list[ColumnHead], pattern: re.Pattern[str], among: list[int]) -> list[int]:
-    return [at for at in among if columns[at].heading and pattern.fullmatch(columns[at].heading)]
-
-
-def _label_candidates(columns: list[ColumnHead], among: list[int]) -> tuple[list[int], list[int]]:
-    """Return the columns that have a label's usual heading, and all that could be the label."""
-    has_header = any(column.heading for column in columns)
-    # pandas saves its row numbers under no heading.
-    named = [at for at in among if columns[at].heading or not has_header]
-    likely = [at for at in named if at not in _headed(columns, _NEVER, named)]
-    masks = [at for at in likely if columns[at].names_images and _MASK.search(columns[at].heading)]
-    return sorted({*_headed(columns, _TEXT, likely), *_headed(columns, _LABEL, likely), *masks}), likely
-
-
-def _find_split(name: str, columns: list[ColumnHead], among: list[int], needs_label: bool) -> int | None:
-    """Return the column that names the splits by its heading or its values, if there is one."""
-    found = [at for at in among if columns[at].heading.lower() == "split"]
-    if not found:
-        found = [at for at in among if names_splits(*columns[at])]
-        if needs_label:  # "train" is a class or a word too
-            best = next(filter(None, _label_candidates(columns, among)), [])
-            found = [at for at in found if set(best) - {at}]
-    return _only(name, columns, "split", found) if found else None
-
-
-def choose(name: str, columns: list[ColumnHead], parsing: Parsing) -> ColumnChoice:
-    """Choose by the options, else by the evidence, or refuse."""
-
-    headed = partial(_headed, columns)
-
-    given = None if parsing.label_column is None else _named(name, columns, parsing.label_column, "--label-column")
-    split = None if parsing.split_column is None else _named(name, columns, parsing.split_column, "--split-column")
-    used = [at for at, column in enumerate(columns) if column.heading or any(column.cells)]
-    used = [at for at in used if at not in (given, split)]
-    if parsing.path_column is not None:
-        path = _named(name, columns, parsing.path_column, "--path-column")
-    else:
-        images = [at for at in used if columns[at].names_images]
-        unmasked = [at for at in images if not _MASK.search(columns[at].heading)] or images
-        # Without headings, an image comes before its mask.
-        first = unmasked if any(column.heading for column in columns) else unmasked[:1]
-        path = _only(name, columns, "path", first, headed(PATH_HEADING, used), used[:1] if len(used) <= 2 else used)
-    if given == path:
-        raise ManifestError(f"{name}: --path-column and --label-column name the same column.")
-    if split is not None and split in (path, given):
-        raise ManifestError(f"{name}: --split-column names the column of the path or the label.")
-    others = [at for at in used if at != path]
-    if split is None:
-        split = _find_split(name, columns, others, needs_label=given is None)
-        others = [at for at in others if at != split]
-    if given is None and headed(_BOXES, others) and not headed(_TEXT, others):
+    def named(self, wanted: str | int | None, what: str) -> int | None:
+        if wanted is None:
+            return None
+        for fold in str, str.casefold:
+            found = [at for at, head in enumerate(self.heads) if fold(head.heading) == fold(str(wanted))]
+            if len(found) == 1:
+                return found[0]
+        if re.fullmatch("[0-9]{1,6}", str(wanted)) and 1 <= int(wanted) <= len(self.heads):
+            return int(wanted) - 1
         raise ManifestError(
-            f"{name} is a detection file: it has {_titles(columns, headed(_BOXES, others))}. {NOT_CROPS} "
-            "If a column does label the whole image, give --label-column."
+            f"{self.name} has no single column {wanted!r}. Give --{what}-column a name, or a number from 1. "
+            f"The columns are {self.titles(range(len(self.heads)))}."
         )
-    known, likely = _label_candidates(columns, others)
-    blank = [path + 1] if not others and path + 1 < len(columns) and path + 1 != split else []
-    label = _only(name, columns, "label", known, likely, blank) if given is None else given
-    ignored = [at for at in others if at != label]
-    path_name, label_name = (excerpt(columns[at].heading) if columns[at].heading else at + 1 for at in (path, label))
-    description = f"the path in column {path_name}, the label in column {label_name}"
-    split_column = None if split is None else SplitColumn(split, columns[split].heading)
-    if split_column:
-        split_name = excerpt(split_column.heading) if split_column.heading else split_column.position + 1
-        description += f", the split in column {split_name}"
-    if ignored:
-        description += f"; not used: {_titles(columns, ignored)}"
-    return ColumnChoice(path, label, split_column, "text" if headed(_TEXT, [label]) else None, description)
+
+    def option(self, what: str, at: int) -> str:
+        heading = self.heads[at].heading
+        is_unique = heading and [head.heading for head in self.heads].count(heading) == 1
+        return f"--{what}-column {printable(shlex.quote(heading)) if is_unique else at + 1}"
+
+    def only(self, what: str, candidates: list[int]) -> int:
+        if len(candidates) == 1:
+            return candidates[0]
+        problem = f"{self.name}: cannot tell which column is the {what}"
+        if not candidates:
+            raise ManifestError(f"{problem}. There is no candidate.")
+        raise ManifestError(
+            f"{problem}. The candidates are {self.titles(candidates)}. "
+            f"Name one, as in {self.option(what, candidates[0])}."
+        )
+
+    def path_candidates(self, among: list[int]) -> list[int]:
+        images = [at for at in among if self.heads[at].names_images]
+        unmasked = [at for at in images if not headings.MASK.search(self.heads[at].heading)] or images
+        if unmasked:
+            return unmasked if self.has_header else unmasked[:1]  # without headings, an image comes before its mask
+        return self.headed(headings.PATH, among) or (among[:1] if len(among) <= 2 else among)
+
+    def label_candidates(self, among: list[int]) -> list[int]:
+        """Return the columns with a label's usual heading, or else all that could be the label."""
+        # pandas saves its row numbers under no heading.
+        named = [at for at in among if self.heads[at].heading or not self.has_header]
+        likely = [at for at in named if not headings.BOOKKEEPING.fullmatch(self.heads[at].heading)]
+        masks = [at for at in likely if self.heads[at].names_images and headings.MASK.search(self.heads[at].heading)]
+        return sorted({*self.headed(headings.LABEL, likely), *masks}) or likely
+
+    def split(self, among: list[int], needs_label: bool) -> int | None:
+        """Return the column that names the splits by its heading or its values, if there is one."""
+        found = [at for at in among if self.heads[at].heading.lower() == "split"]
+        if not found:
+            found = [at for at in among if names_splits(*self.heads[at])]
+            if needs_label:  # "train" is a class or a word too
+                found = [at for at in found if set(self.label_candidates(among)) - {at}]
+        return self.only("split", found) if found else None
+
+    def label(self, path: int, among: list[int], unused: list[int]) -> int:
+        """`unused` are the columns with neither a heading nor a value."""
+        candidates = self.label_candidates(among)
+        if not among and path + 1 in unused:
+            return path + 1
+        self._refuse_one_hot(candidates)
+        if not candidates or candidates == self.headed(headings.SCORE, candidates):
+            others = (
+                f" If one of {self.titles(among)} is, name it, as in {self.option('label', among[0])}." if among else ""
+            )
+            raise ManifestError(
+                f"{self.name}: no column looks like the label.{others} "
+                "To store images without labels, give --labels none."
+            )
+        return self.only("label", candidates)
+
+    def _refuse_one_hot(self, candidates: list[int]) -> None:
+        rows = [sorted(map(str.strip, row)) for row in zip(*(self.heads[at].cells for at in candidates), strict=True)]
+        one_hot = ["0"] * (len(candidates) - 1) + ["1"]
+        if len(candidates) > 1 and len(rows) > 1 and all(row == one_hot for row in rows):
+            raise ManifestError(
+                f"{self.name} has a column of 0 and 1 for each class: {self.titles(candidates)}. "
+                "shardkit reads a class from one column, so save the list with the class's name on each row."
+            )
+
+    def refuse_boxes(self, path: int, among: list[int], is_label_settled: bool) -> None:
+        """With one row for each image, a box may merely say where a crop came from. Naming the label says so."""
+        heads, paths = {at: self.heads[at] for at in among}, self.heads[path].cells
+        rest = list(zip(paths, *(head.cells for head in heads.values()), strict=True))
+        found = boxes.box_columns(dict(heads), boxes.repeat(paths, rest))
+        if not found:
+            return
+        are_pages = boxes.repeat(paths, list(zip(*(heads[at].cells for at in found), strict=True)))
+        if is_label_settled and not are_pages:
+            return
+        message = f"{self.name} is a detection file: it has boxes in {self.titles(found)}. {boxes.NOT_CROPS}"
+        plain = [at for at in among if at not in found and not most(heads[at].filled, re.compile(r"[\[{]").match)]
+        candidates = self.label_candidates(plain)
+        wordy = [at for at in candidates if not most(heads[at].filled, re.compile(r"[-0-9.]+").fullmatch)]
+        if not candidates and not self.has_header and len(found) % 2:
+            candidates = found[-1:]  # a number after an even count of coordinates
+        if candidates and not are_pages:
+            option = self.option("label", (wordy or candidates)[0])
+            message += f" If each image is a crop already, or has one label as a whole, name that, as in {option}."
+        raise ManifestError(message)
+
+
+def choose(name: str, heads: list[ColumnHead], parsing: Parsing) -> ColumnChoice:
+    """Choose by the options, else by the evidence, or refuse."""
+    columns = _Columns(name, heads)
+    path = columns.named(parsing.path_column, "path")
+    label = columns.named(parsing.label_column, "label")
+    split = columns.named(parsing.split_column, "split")
+    given = [at for at in (path, label, split) if at is not None]
+    if len(set(given)) < len(given):
+        raise ManifestError(f"{name}: two of --path-column, --label-column and --split-column name the same column.")
+    unused = [at for at, head in enumerate(heads) if not head.heading and not any(head.cells) and at not in given]
+    others = [at for at in range(len(heads)) if at not in given and at not in unused]
+    if path is None:
+        if named_images := [at for at in given if heads[at].names_images and not others]:
+            raise ManifestError(f"{name}: column {columns.title(named_images[0])} holds the paths. Name another.")
+        candidates = columns.path_candidates(others)
+        if len(candidates) > 2 and not columns.has_header:
+            columns.refuse_boxes(candidates[0], candidates[1:], is_label_settled=label is not None)
+        path = columns.only("path", candidates)
+        others.remove(path)
+    needs_label = label is None and parsing.labels != "none"
+    if split is None:
+        split = columns.split(others, needs_label)
+        others = [at for at in others if at != split]
+    columns.refuse_boxes(path, others, is_label_settled=not needs_label)
+    if needs_label:
+        label = columns.label(path, others, unused)
+    elif label is None and len(candidates := columns.label_candidates(others)) == 1:
+        label = candidates[0]
+    chosen = {"path": path, "label": label, "split": split}
+    description = ", ".join(
+        f"the {what} in column {columns.title(at)}" for what, at in chosen.items() if at is not None
+    )
+    if ignored := [at for at in others if at != label]:
+        description += f"; not used: {columns.titles(ignored)}"
+    split_column = None if split is None else SplitColumn(split, heads[split].heading)
+    return ColumnChoice(path, label, split_column, "" if label is None else heads[label].heading, description)

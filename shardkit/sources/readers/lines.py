@@ -8,19 +8,27 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import webencodings
 
 from shardkit.errors import ManifestError
+from shardkit.formats.foreign import format_of
 from shardkit.names import GZIP_START, IMAGE_EXTENSION
 
 MAX_LINE = 1_000_000
 BLANK = ' \t,;|"\xa0\u3000\x1a'  # a spreadsheet saves an empty row as its separators
 HEAD_ROWS = 200  # that sniffing looks at
 _HEAD_WIDTH = 20_000
+_CR_BEFORE_ROW = re.compile(rf"\r(?=[^\r\n]*{IMAGE_EXTENSION}\b)")
+_CR_IN_FIRST_LINE = re.compile(r"\s*+[^\r\n]*+\r++[^\n]")
+_NO_LISTS = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or another binary document. Save its table as CSV",
+    (b"\xff\xd8\xff", b"\x89PNG"): "an image. Give a list of images, or their folder",
+    (b"<?xml", b"<!DOCTYPE", b"<html"): "XML or HTML. Give a list with an image's path and its label on each line",
+}
 
 
 class Lines(NamedTuple):
@@ -29,6 +37,10 @@ class Lines(NamedTuple):
     first: int  # the number of the first
     size: int  # in lines
     text: str  # every line ends in LF
+    is_ended: bool = True  # False where the file's last line has no line end, as if it were cut short
+
+    def joined(self, more: "Lines") -> "Lines":
+        return Lines(self.first, self.size + more.size, self.text + more.text, more.is_ended)
 
 
 class Head:
@@ -42,10 +54,11 @@ class Head:
         numbers = range(start.first, max(self.by_number, default=0) + 1)
         self.lines = Lines(start.first, len(numbers), "".join(self.by_number.get(at, "") + "\n" for at in numbers))
 
-    def remarks(self, first_row: int) -> list[str]:
-        if first_row > min(self.by_number):
-            return [f"the lines before line {first_row} are taken as a title or header"]
-        return []
+    def before(self, first_row: int) -> dict[int, str]:
+        return {number: line for number, line in self.by_number.items() if number < first_row}
+
+    def since(self, first_row: int) -> list[str]:
+        return [line for number, line in self.by_number.items() if number >= first_row]
 
 
 class TextFile:
@@ -72,14 +85,28 @@ class TextFile:
             self.sha256 = digest.hexdigest()
 
     def pieces(self) -> Iterator[str]:
-        return _decode(self._chunks(), self.name, self._encoding)
+        """Yield the text in pieces of any length, with LF for each line end."""
+        chunks = self._chunks()
+        start = next(chunks, b"")
+        _refuse_other_formats(self.name, start)
+        return with_lf(_decode(chain([start], chunks), self.name, self._encoding))
 
     def lines(self, start: int = 1) -> Iterator[Lines]:
         """Yield the lines from number `start` on, many at a time."""
         for lines in whole_lines(self.pieces(), self.name):
             skipped = max(0, start - lines.first)
             if skipped < lines.size:
-                yield Lines(lines.first + skipped, lines.size - skipped, lines.text.split("\n", skipped)[-1])
+                yield Lines(
+                    lines.first + skipped, lines.size - skipped, lines.text.split("\n", skipped)[-1], lines.is_ended
+                )
+
+
+def _refuse_other_formats(name: str, start: bytes) -> None:
+    if format_of(start):
+        raise ManifestError(f"{name} is a shard already. Run `shardkit index` on its folder, which makes a dataset.")
+    for signatures, what in _NO_LISTS.items():
+        if start.startswith(signatures):
+            raise ManifestError(f"{name} is {what}.")
 
 
 def occurrences(character: str, text: str) -> int:
@@ -124,14 +151,29 @@ def decode_whole(data: bytes, name: str, encoding: str, option: str = "--encodin
     return "".join(_decode([data], name, encoding, option))  # which says what is wrong
 
 
+def with_lf(texts: Iterator[str]) -> Iterator[str]:
+    """A CR alone ends a line if the first line ends so, or if a row follows it. Any other is part of a label."""
+    first = next(texts)
+    cr_alone = re.compile("\r") if _CR_IN_FIRST_LINE.match(first) else _CR_BEFORE_ROW
+    held = ""  # the CRs at the end of a piece, which an LF may follow
+    for piece in chain([first], texts):
+        text = held + piece
+        if "\r" in text:
+            text, held = text.rstrip("\r"), text[len(text.rstrip("\r")) :]
+            # CR CR LF is what the csv module writes on Windows when it is used carelessly.
+            text = text.replace("\r\n", "\n").replace("\r\n", "\n")
+            text = cr_alone.sub("\n", text) if "\r" in text else text
+        yield text
+    if held:
+        yield "\n"
+
+
 def whole_lines(texts: Iterable[str], name: str) -> Iterator[Lines]:
-    """Regroup pieces of text, each under `MAX_LINE`, by lines. Only LF and CRLF end a line."""
+    """Regroup pieces of text, each under `MAX_LINE`, by lines."""
     line, rest = 1, ""
     for text in texts:
         text = rest + text
         head = text.partition("\n")[0]
-        if line == 1 and "\r" in head.rstrip("\r"):
-            raise ManifestError(f"{name}: its lines end in CR alone, as on old Macs. Save it with LF or CRLF endings.")
         if len(head.encode(errors="replace")) > MAX_LINE:
             raise ManifestError(f"{name}, line {line}: over the limit of 1 MB a line. A manifest has one image a line.")
         end = text.rfind("\n") + 1
@@ -140,13 +182,10 @@ def whole_lines(texts: Iterable[str], name: str) -> Iterator[Lines]:
             yield (lines := _tidy(line, text))
             line += lines.size
     if rest:
-        yield _tidy(line, rest + "\n")
+        yield _tidy(line, rest + "\n")._replace(is_ended=False)
 
 
 def _tidy(line: int, text: str) -> Lines:
-    if "\r" in text:
-        # CR CR LF is what the csv module writes on Windows when it is used carelessly.
-        text = text.replace("\r\n", "\n").replace("\r\n", "\n")
     # Files that were joined with `cat` keep each one's byte order mark.
     return Lines(line, occurrences("\n", text), text.replace("\n\ufeff", "\n").removeprefix("\ufeff"))
 

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -21,7 +21,7 @@ from shardkit.schema.block import Block
 from shardkit.sources.readers.lines import BLANK, Lines
 
 # Up to the first image extension that a space follows, so that paths may hold spaces.
-_SPACED_PATH = rf"(?:[^.\n]*+\.)*?[^.\n]*+{IMAGE_EXTENSION}(?:\?[^ \n]*+)?|[^ \t\n]++"
+SPACED_PATH = rf"(?:[^.\n]*+\.)*?[^.\n]*+{IMAGE_EXTENSION}(?:\?[^ \n]*+)?|[^ \t\n]++"
 _SCRIPTS = "Arabic|Latin|Chinese|Japanese|Korean|Bangla|Hindi|Symbols|Mixed|None"
 _NUMBER = r"-?[0-9]++(?:\.[0-9]++)?"
 POINT_ZERO = re.compile(r"\.0++(?![0-9])")  # after a whole number that was saved as a float
@@ -37,12 +37,16 @@ class Pattern:
     is_plausible: Callable[[Block], bool] = lambda block: True
     comment: str = "\n"  # what a line that is no row starts with
 
+    def below(self, header: str) -> "Pattern":
+        """Return the pattern for a file with a header, which comes again where such files were joined."""
+        return replace(self, line=rf"(?!{re.escape(header)}\n){self.line}", comment=header)
+
     @cached_property
     def _regex(self) -> re.Pattern[str]:
         return re.compile(rf"(?:{self.line}|(?P<misfit>[^\n]*+))\n")
 
-    def parse(self, lines: Lines) -> Block:
-        """Split lines into columns in one pass of the regex engine. Blank lines are no rows."""
+    def parse(self, lines: Lines, titles: dict[int, str] | None = None) -> Block:
+        """Split lines into columns in one pass of the regex engine. Blank lines are no rows; comments join `titles`."""
         pieces, step = self._regex.split(lines.text), self._regex.groups + 1
         paths, labels, misfits = (pieces[self._regex.groupindex[name] :: step] for name in ("path", "label", "misfit"))
         numbers: Sequence[int] = range(lines.first, lines.first + len(paths))
@@ -59,6 +63,8 @@ class Pattern:
             if misfit is not None:
                 paths[at], labels[at], block.faults[at] = misfit, "", Fault.BAD_ROW
                 is_row[at] = bool(misfit.strip(BLANK)) and not misfit.startswith(self.comment)
+                if titles is not None and misfit.startswith(self.comment):
+                    titles[numbers[at]] = misfit
         return self.finish(block.where(is_row))
 
 
@@ -169,6 +175,6 @@ PATTERNS = {
         r"(?P<path>[^ \n]++) (?P<label>[^ \n]++) 1 (?P=label) *+",
         "text",
     ),
-    "space": Pattern("path, space, label", rf" *+(?P<path>{_SPACED_PATH}) (?P<label>[^\n]*+)"),
+    "space": Pattern("path, space, label", rf" *+(?P<path>{SPACED_PATH}) (?P<label>[^\n]*+)"),
     "paths": Pattern("paths alone, with each label in a .gt.txt file", r" *+(?P<path>[^\t\n]*\S)(?P<label>)[ \t]*+"),
 }

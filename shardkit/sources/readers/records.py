@@ -1,6 +1,7 @@
 """Manifests of records with named keys: JSON Lines, JSON and Parquet. Each is streamed, and takes little memory."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,12 +13,13 @@ from typing import IO, Any
 import msgspec
 
 from shardkit.errors import Fault, ManifestError, MissingExtra
-from shardkit.names import IMAGE_EXTENSION
+from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import RowStream
-from shardkit.sources.readers.columns import NOT_CROPS, ColumnChoice, ColumnHead, choose
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings
+from shardkit.sources.readers.boxes import NOT_CROPS
+from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, MAX_LINE, Lines, TextFile, whole_lines
 from shardkit.sources.readers.split_columns import SplitColumn
 
@@ -27,16 +29,20 @@ JSON = json.JSONDecoder(**AS_TYPED)
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
 Row = tuple[Any, ...]  # a path and a label, which may be anything, and the split if a key names it
-_CUTS_TRIED = 8
+_CUTS_TRIED, _SAMPLED_WIDTH = 8, 2000
+_NO_KEY = "(no label)"
 _DATA_LIST = re.compile(r'"data_list"\s*:\s*\[')
-_DETECTION = re.compile(r'"(?:imgToAnns|anns|annotations|categories|polygons?|bbox)"\s*:|"text(?:det|spotting)"')
+_DETECTION = re.compile(
+    r'"(?:imgToAnns|anns|annotations|categories|polygons?|b?box(?:es)?|points)"\s*:|"text(?:det|spotting)"'
+)
 _PAIRS = json.JSONDecoder(**AS_TYPED, object_pairs_hook=tuple)  # keeps repeated keys
 
 
 def _label(value: Any) -> str | None:
     if isinstance(value, list) and all(re.fullmatch("[0-9]+", str(item)) for item in value):
         return " ".join(map(str, value))
-    return str(value) if type(value) in (str, int) else None
+    is_plain = type(value) in (str, int) or (type(value) is float and math.isfinite(value))
+    return str(value) if is_plain else None
 
 
 def _text(value: Any) -> str:
@@ -44,6 +50,24 @@ def _text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else str(value)
+
+
+def _sampled(value: Any) -> str:
+    """Spell a value for the choice of columns, where a list of paths counts as its first."""
+    is_path_list = isinstance(value, list) and value and IMAGE_NAME.search(str(value[0]))
+    return _text(value[0] if is_path_list else value)[:_SAMPLED_WIDTH]
+
+
+def _refuse_other_records(name: str, record: dict[str, Any]) -> None:
+    if isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list):
+        raise ManifestError(f"{name} is Label Studio's full export. Export the project as JSON-MIN or CSV instead.")
+    for key, value in record.items():
+        is_embedded = isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
+        if is_embedded and headings.PATH.fullmatch(key.removesuffix("bytes")):
+            raise ManifestError(
+                f"{name} holds the images themselves, in {excerpt(key)}. shardkit reads images by their paths, "
+                "so save them as files, and list those."
+            )
 
 
 def _block_of(rows: Sequence[Row], numbers: Sequence[int], split: SplitColumn | None = None) -> Block:
@@ -58,6 +82,7 @@ def _block_of(rows: Sequence[Row], numbers: Sequence[int], split: SplitColumn | 
             several[at] = path
         elif not isinstance(path, str):
             block.paths[at], block.faults[at] = str(value)[:200], Fault.BAD_ROW
+            value = ""  # it is the whole record or line
         label = _label(value)
         block.labels[at] = label or ""
         if label is None:
@@ -78,26 +103,41 @@ class RecordKeys:
 
     def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
         records = [record for record in sample if isinstance(record, dict)]
+        if not records:
+            raise ManifestError(f"{name} has no rows that can be read. It needs a record for each image.")
+        if not parsing.names_columns:
+            _refuse_other_records(name, records[0])
         keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
-        cells = {key: [record.get(key) for record in records] for key in keys}
-        firsts = {key: [cell[0] if isinstance(cell, list) and cell else cell for cell in cells[key]] for key in keys}
-        columns = [ColumnHead(key, list(map(_text, firsts[key]))) for key in keys]
+        columns = [ColumnHead(key.strip(), [_sampled(record.get(key)) for record in records]) for key in keys]
         self.choice: ColumnChoice = choose(name, columns, parsing)
-        self.path, self.label = keys[self.choice.path], keys[self.choice.label]
-        if 2 * sum(_label(cell) is None and cell is not None for cell in cells[self.label]) > len(records):
-            raise ManifestError(
-                f"{name}: {excerpt(self.label)} holds no text or number, as in a detection file. {NOT_CROPS} "
-                "If another key labels the whole image, give --label-column. From pandas, save with orient='records'."
-            )
-        self.keys = {"path": self.path, "label": self.label}
-        types: list[Any] = [("path", str), ("label", self.label_type)]
+        self.keys = {"path": keys[self.choice.path], "label": _NO_KEY}
+        types: list[Any] = [("path", str), ("label", str, "")]
+        if self.choice.label is not None and parsing.labels != "none":
+            self.keys["label"], types[1] = keys[self.choice.label], ("label", self.label_type)
+        self._refuse_nested(name, records)
         if self.choice.split:
             self.keys["split"] = keys[self.choice.split.position]
             types.append(("split", str | int | bool | None, None))
         self.kind = msgspec.defstruct("Row", types, rename=self.keys, gc=False)
 
+    def _refuse_nested(self, name: str, records: list[dict[str, Any]]) -> None:
+        for what, key in self.keys.items():
+            values = [record[key] for record in records if record.get(key) is not None]
+            nested = [
+                value for value in values if isinstance(value, dict) or (what == "label" and _label(value) is None)
+            ]
+            if 2 * len(nested) > len(records):
+                raise ManifestError(
+                    f"{name}: {excerpt(key)} would be the {what}, but it holds {excerpt(_text(nested[0]), 60)}, which "
+                    "is no single text or number. Save one record for each image; from pandas, with orient='records'."
+                )
+
+    def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
+        description, heading = f"{kind}, with {self.choice.description}", self.choice.label_heading
+        return RowStream(dialect, description, blocks, unit=unit, column_options=COLUMN_OPTIONS, label_heading=heading)
+
     def _row(self, record: Any) -> Row:
-        is_row = isinstance(record, dict) and record.get(self.path)
+        is_row = isinstance(record, dict) and record.get(self.keys["path"])
         return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
 
     def _labels(self, records: list[Any]) -> list[str]:
@@ -127,8 +167,7 @@ def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Par
         filled = {at: line for at, line in enumerate(lines.text.split("\n"), lines.first) if line.strip(BLANK)}
         return keys.block((_parsed(line) or line for line in filled.values()), list(filled))
 
-    description = f"JSON Lines, with {keys.choice.description}"
-    return RowStream("jsonl", description, map(parse, whole_lines(texts, name)), keys.choice.label_kind)
+    return keys.stream("jsonl", "JSON Lines", map(parse, whole_lines(texts, name)), unit="line")
 
 
 def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
@@ -145,13 +184,13 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
 
     def blocks() -> Iterator[Block]:
         first = 1
-        for batch in batches(8192, list(keys.keys.values())):
-            rows = list(zip(*(batch[key].to_pylist() for key in keys.keys.values()), strict=True))
+        for batch in batches(8192, [key for key in keys.keys.values() if key != _NO_KEY]):
+            columns = ([""] * len(batch) if key == _NO_KEY else batch[key].to_pylist() for key in keys.keys.values())
+            rows = list(zip(*columns, strict=True))
             yield _block_of(rows, range(first, first + len(rows)), keys.choice.split)
             first += len(rows)
 
-    description = f"Parquet, with {keys.choice.description}"
-    return RowStream("parquet", description, blocks(), keys.choice.label_kind, unit="entry")
+    return keys.stream("parquet", "Parquet", blocks())
 
 
 class _Instance(msgspec.Struct, gc=False):
@@ -165,7 +204,9 @@ class _MmocrKeys(RecordKeys):
 
     def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
         entries = [entry | {"img_path": "", "instances": ""} for entry in sample or [{}]]
-        super().__init__(name, entries, replace(parsing, path_column="img_path", label_column="instances"))
+        super().__init__(
+            name, entries, replace(parsing, path_column="img_path", label_column="instances", labels="text")
+        )
 
     def _row(self, record: Any) -> Row:
         path, instances, *split = super()._row(record)
@@ -266,7 +307,7 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
     if dialect == "jsonl":
         pieces = (head[at : at + MAX_LINE // 4] for at in range(0, len(head), MAX_LINE // 4))
         return _json_lines(name, chain(pieces, texts), sample, parsing)
-    if dialect != "json" and (found := _DETECTION.search(head)):
+    if dialect != "json" and '"textrecog"' not in head and (found := _DETECTION.search(head)):
         raise ManifestError(f"{name} is a detection file: it has {found[0].rstrip(': ')}. {NOT_CROPS}")
     opening = {
         "mmocr": _DATA_LIST,
@@ -277,19 +318,15 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
         raise ManifestError(
             f"{name} is JSON, but no list of records, MMOCR file with a data_list, or docTR object of paths and labels."
         )
-    start, labels, folder = found.end() - 1, "text", None
-    if dialect == "mmocr":
-        keys: RecordKeys = _MmocrKeys(name, _first_entries(head, start), parsing)
-        parse, description = _array_parser(keys), "MMOCR's JSON"
-        if keys.choice.split:
-            description += f", with the split in {excerpt(keys.choice.split.heading)}"
-    elif dialect == "doctr":
-        parse, description, folder = _parse_pairs, "docTR's JSON: an object of paths and labels", "images"
+    start = found.end() - 1
+    if dialect == "doctr":
         # Class ids are kept in such an object too, as numbers.
-        labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else ""
-    else:
-        keys = RecordKeys(name, _first_entries(head, start), parsing)
-        parse, labels = _array_parser(keys), keys.choice.label_kind or ""
-        description = f"a JSON list, with {keys.choice.description}"
-    blocks = _entries(name, head, start, texts, parse)
-    return RowStream(dialect, description, blocks, labels or None, folder, unit="entry")
+        labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else None
+        blocks = _entries(name, head, start, texts, _parse_pairs)
+        return RowStream(dialect, "docTR's JSON: an object of paths and labels", blocks, labels, "images", unit="entry")
+    keys = (_MmocrKeys if dialect == "mmocr" else RecordKeys)(name, _first_entries(head, start), parsing)
+    blocks = _entries(name, head, start, texts, _array_parser(keys))
+    if dialect == "json":
+        return keys.stream(dialect, "a JSON list", blocks)
+    split = f", with the split in {excerpt(keys.choice.split.heading)}" if keys.choice.split else ""
+    return RowStream(dialect, f"MMOCR's JSON{split}", blocks, "text", unit="entry", column_options=["split_column"])

@@ -9,8 +9,9 @@ import numpy as np
 from shardkit.errors import Fault
 from shardkit.names import SPLIT_WORDS, split_words
 from shardkit.schema.block import Block
+from shardkit.sources.readers.lines import most
 
-_HEADING = re.compile(r"(?i)(?:data.?)?(?:splits?|set|subset|partition|usage|phase|stage|mode|fold)(?:.?name)?")
+HEADING = re.compile(r"(?i)(?:data.?)?(?:splits?|set|subset|partition|usage|phase|stage|mode|fold)(?:.?name)?")
 _FLAG = re.compile(r"(?i)(?:(?:is|in|for)[ _-]?)?([a-z]+?)(?:[ _-]?(?:set|image|img))?")
 _TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True),
@@ -35,12 +36,12 @@ def _flagged_splits(heading: str) -> dict[bool, str]:
 
 def names_splits(heading: str, cells: Sequence[str]) -> bool:
     """Say whether a column's first values show that it names splits."""
-    values = {cell.strip() for cell in cells} - {""}
-    if not values:
-        return False
-    if _flagged_splits(heading) and all(value.lower() in _TRUTHS for value in values):
+    values = [cell.strip() for cell in cells if cell.strip()]
+    if _flagged_splits(heading) and most(values, lambda value: value.lower() in _TRUTHS):
         return True
-    return all(map(split_words if _HEADING.fullmatch(heading) else is_split_word, values))
+    if HEADING.fullmatch(heading):
+        return most(values, split_words)
+    return sum(map(is_split_word, values)) > 0.9 * len(values)  # a few rows may be cut short
 
 
 class SplitColumn(NamedTuple):

@@ -1,0 +1,74 @@
+"""Tell a list of boxes on pages from a list of crops. Read as crops, it would store a whole page for each word."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from shardkit.sources.readers.headings import has_word
+from shardkit.sources.readers.lines import most
+
+NOT_CROPS = "shardkit stores one label an image, so cut the crops out first, and list those."
+_NUMBER = r"-?[0-9]++(?:\.[0-9]++)?+(?:e-?[0-9]++)?+"
+_FOUR_NUMBERS = rf"{_NUMBER}(?:[\s,;]++{_NUMBER}){{3,}}+"
+COORDINATES = re.compile(rf" *+{_FOUR_NUMBERS}[, ]")  # at the start of a line
+# Words after numbers or before them, several boxes with commas inside, or shares of a page's size.
+_BOX_LABEL = re.compile(
+    rf"{_FOUR_NUMBERS}[\s,;]++\D.*|\D.*?[\s,;]{_FOUR_NUMBERS}|(?:{_NUMBER}(?:,{_NUMBER}){{3,}}+ ?+){{2,}}"
+    rf"|(?=.*0\.[0-9]*[1-9]){_FOUR_NUMBERS}|.*[\[(] *+{_NUMBER}(?:[\[\](), ]++{_NUMBER}){{3,}}+ *+[\])].*"
+)
+_SHAPE_WORDS = re.compile(r"(?i)box|poly|point|quad|rect|vert|coord|corner|bound|region|roi|geom|position|location|xy")
+_ACROSS = re.compile(r"x(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)x|left|right")
+_DOWN = re.compile(r"y(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)y|top|bottom")
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return most([cell.strip() for cell in cells if cell.strip()], re.compile(_NUMBER).fullmatch)
+
+
+def _holds_shapes(heading: str, cells: Sequence[str]) -> bool:
+    """Say whether a column has a whole box or polygon in a cell, or a list of them."""
+
+    def is_shape(cell: str) -> bool:
+        count = len(re.findall(_NUMBER, cell))
+        if not re.search("[A-Za-z]{2}", cell):
+            return count >= 4 and (bool(_SHAPE_WORDS.search(heading)) or count in (4, 8) or "[[" in cell)
+        keys = " ".join(re.findall(r"""["'](\w+)["']\s*:""", cell))
+        names_sides = has_word(_ACROSS, keys) and has_word(_DOWN, keys)
+        return count >= 4 and (names_sides or bool(keys and _SHAPE_WORDS.search(f"{heading} {keys}")))
+
+    filled = [cell for cell in cells if cell.strip("[]{} ")]
+    is_marked = _SHAPE_WORDS.search(heading) or most(filled, re.compile(r"\s*[\[({]").match)
+    return bool(is_marked or not heading) and most(filled, is_shape)
+
+
+def box_columns(columns: dict[int, tuple[str, Sequence[str]]], paths_repeat: bool) -> list[int]:
+    """Return the columns that hold boxes, from each one's heading and first cells."""
+    if shapes := [at for at, column in columns.items() if _holds_shapes(*column)]:
+        return shapes
+    numeric = [at for at, (_, cells) in columns.items() if _are_numbers(cells)]
+    across, down = ([at for at in numeric if has_word(word, columns[at][0])] for word in (_ACROSS, _DOWN))
+    # A lone x and y may be a point, which belongs to the whole image.
+    is_corner = any(re.search("(?i)min|max", columns[at][0]) for at in across)
+    if across and down and (len(numeric) >= 4 or is_corner or paths_repeat):
+        return sorted({*across, *down})
+    # Without such headings, four numbers side by side are a box, unless they are flags.
+    for _, group in groupby(enumerate(numeric), lambda one: one[1] - one[0]):
+        run = [at for _, at in group]
+        are_flags = {cell.strip() for at in run for cell in columns[at][1]} <= {"0", "1", "-1", "0.0", "1.0", ""}
+        if len(run) >= 4 and not are_flags and (paths_repeat or not columns[run[0]][0]):
+            return run
+    return []
+
+
+def repeat(paths: Sequence[str], details: Sequence[object]) -> bool:
+    """Say whether images come again with other details, as pages do. Any list may have a few repeats by mistake."""
+    rows = {(path, detail) for path, detail in zip(paths, details, strict=True) if path}
+    return len(rows) - len({path for path, _ in rows}) > len(rows) // 50
+
+
+def are_boxes(paths: Sequence[str], labels: Sequence[str]) -> bool:
+    """Say whether labels, which are the rest of a line, hold boxes."""
+    filled = [label.strip()[:1000] for label in labels if label.strip()]
+    if repeat(paths, labels) and most(filled, re.compile(_FOUR_NUMBERS).search):
+        return True
+    return most(filled, _BOX_LABEL.fullmatch)

@@ -1,0 +1,99 @@
+"""Tell the title and the header of a list from its first rows. In doubt a line is a row, and so is accounted for."""
+
+import re
+
+from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
+from shardkit.sources.readers import headings
+from shardkit.sources.readers.lines import Head, most
+from shardkit.sources.readers.patterns import Pattern
+
+PATH_LIKE = re.compile(r"[/\\]|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
+_MAX_TITLES = 20  # above a header, comments aside
+_SPACED_TITLES = 3
+
+Cells = dict[int, list[str]]  # of the first lines, by their numbers
+
+
+def could_be_path(text: str) -> bool:
+    """Say whether a cell with no image extension could be a path or an id. A title has spaces."""
+    return bool(PATH_LIKE.search(text)) and " " not in text
+
+
+def _is_row(cells: list[str]) -> bool:
+    """A title may mention a file or a web page, but not in its first cell."""
+    filled = list(filter(None, cells))
+    return (
+        any(IMAGE_NAME.search(cell.removesuffix('"]')) for cell in filled) or "://" in "".join(filled[:1]).split(" ")[0]
+    )
+
+
+def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[str]], has_images: bool) -> bool:
+    """A label such as "Name" or "image" makes no header of its row."""
+    filled = list(filter(None, cells))
+    paths = [at for at, cell in enumerate(cells) if headings.PATH.fullmatch(cell)]
+    has_label = any(map(headings.LABEL.fullmatch, filled))
+    if len(filled) < 2:
+        return False
+    if filled[:2] == ["0", "1"]:  # as pandas heads columns that have no names
+        return not above
+    if could_be_path(filled[0]) and not headings.PATH.fullmatch(filled[0]):
+        return False
+    if has_images:
+        return bool(paths) or has_label
+    rows_above = [row for row in above if len(list(filter(None, row))) == len(filled)]
+    if paths and has_label:
+        return not any(could_be_path(row[0]) for row in rows_above)
+    return not rows_above and any(
+        cells[at] == filled[0] or most([row[at] for row in below if at < len(row)], could_be_path) for at in paths
+    )
+
+
+def known_header(lines: Cells, has_images: bool) -> int | None:
+    """Return the number of a line with usual headings, if one comes before any row."""
+    rows, above = list(lines.values()), list[list[str]]()
+    for at, (number, cells) in enumerate(lines.items()):
+        if _is_row(cells) or len(above) > _MAX_TITLES:
+            break
+        if _is_known_header(cells, above, rows[at + 1 :], has_images):
+            return number
+        if not cells[0].startswith("#"):
+            above.append(cells)
+    return None
+
+
+def table_header(lines: Cells, has_images: bool) -> tuple[int | None, int]:
+    """Return the number of a table's header, if it has one, and that of the first line after it and any title."""
+    if (header := known_header(lines, has_images)) is not None:
+        return header, header + 1
+    start = min(lines)
+    widths = [len(cells) - (cells[-1] == "") for cells in lines.values() if _is_row(cells)]
+    for number, cells in lines.items():
+        filled = list(filter(None, cells))
+        if _is_row(cells) or any(map(could_be_path, filled[:1])) or (len(filled) > 1 and not has_images):
+            break
+        start = number + 1
+        # A line of words is a header in any language, unless the rows have more cells, or all have fewer.
+        fits_rows = 2 * sum(width <= len(cells) for width in widths) >= len(widths) and len(filled) <= max([2, *widths])
+        if len(filled) > 1 and fits_rows:
+            return number, start
+    return None, start
+
+
+def first_row(pattern: Pattern, head: Head, is_spaced: bool) -> int:
+    """Return the line after the title and the header of a list in a pattern's dialect.
+
+    Any line of words fits a dialect that `is_spaced`.
+    """
+    block = pattern.parse(head.lines)
+    start = None
+    rows = zip(block.lines.tolist(), block.paths, block.labels, block.faults.tolist(), strict=True)
+    for at, (number, path, label, fault) in enumerate(rows):
+        first_word = re.split(r"[\s,;|]", head.by_number[number].strip())[0]
+        if re.search(IMAGE_EXTENSION, path if not fault else first_word) or could_be_path(first_word):
+            return int(start or number)
+        if headings.PATH.fullmatch(first_word) and (head.with_image or at <= _SPACED_TITLES):
+            start = None  # the header, so that all above it is a title
+        elif not fault and not first_word.startswith("#"):
+            is_title = head.with_image and (not label or (is_spaced and at < _SPACED_TITLES))
+            start = start or (None if is_title else number)
+    return int(start or head.lines.first)

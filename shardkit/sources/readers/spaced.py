@@ -1,0 +1,95 @@
+"""Lists that are separated by spaces, and have further columns beside the label, such as a split or a box."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
+
+from shardkit.errors import ManifestError
+from shardkit.schema.block import Block
+from shardkit.sources.options import Parsing
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings, split_columns
+from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
+from shardkit.sources.readers.lines import Head, TextFile
+from shardkit.sources.readers.patterns import PATTERNS, SPACED_PATH, Pattern
+
+_NUMBER = re.compile(r"-?[0-9.]+")
+_MANY_ROWS = 10  # so many labels do not all end in "train" by chance
+
+
+def _usual(counts: Sequence[int]) -> int:
+    """Return the count that all but a few rows reach."""
+    return sorted(counts)[len(counts) // 10]
+
+
+def _cells_at_start(rows: list[list[str]]) -> int:
+    """Count the words at the start of the labels that are a split, or a box, or both."""
+    words = [row[0] for row in rows if len(row) > 1]
+    is_varied = len(set(words)) > 1 or len(words) >= _MANY_ROWS
+    if is_varied and len(words) > 0.9 * len(rows) and split_columns.names_splits("", words):
+        return 1 + _cells_at_start([row[1:] for row in rows if len(row) > 1])
+    runs = [len(list(takewhile(_NUMBER.fullmatch, row))) for row in rows]
+    have_words = 2 * sum(run < len(row) for run, row in zip(runs, rows, strict=True)) > len(rows)
+    return _usual(runs) if have_words and _usual(runs) >= 4 else 0
+
+
+def _named_columns(header: str, rows: list[list[str]]) -> list[str]:
+    """Return a header's words if they head three columns or more, which those of "file name label" do not."""
+    words = header.lstrip("# ").split()
+    if len(words) < 3 or not headings.PATH.fullmatch(words[0]) or headings.PATH.fullmatch(" ".join(words[:2])):
+        return []
+    is_one_heading = headings.LABEL.fullmatch(" ".join(words[1:])) or all(map(headings.LABEL.fullmatch, words[1:]))
+    return [] if is_one_heading or _usual(list(map(len, rows))) < len(words) - 1 else words
+
+
+def _further_cells(header: list[str], rows: list[list[str]], parsing: Parsing) -> tuple[int, int] | None:
+    """Count the cells of one word before and after the one that may have spaces. Return None for a plain list."""
+    if header:
+        wide = next((at for at, word in enumerate(header) if at and headings.LABEL.fullmatch(word)), len(header) - 1)
+        return wide - 1, len(header) - 1 - wide
+    before = _cells_at_start(rows)
+    after = _cells_at_start([row[before:][::-1] for row in rows])
+    if before or after:
+        return before, after
+    widths = set(map(len, rows))
+    return (min(widths) - 1, 0) if parsing.names_columns and len(widths) == 1 else None
+
+
+def _pattern(cells: list[str], choice: ColumnChoice) -> Pattern:
+    names = {choice.path: "path", choice.label: "label"}
+    if choice.split:
+        names[choice.split.position] = "split"
+    line = " ".join(f"(?P<{names[at]}>{cell})" if at in names else f"(?:{cell})" for at, cell in enumerate(cells))
+
+    def finish(block: Block) -> Block:
+        return choice.split.fill(block, [cell or "" for cell in block.cells["split"]]) if choice.split else block
+
+    return Pattern("", f" *+{line} *+{'(?P<label>)' if choice.label is None else ''}", finish=finish)
+
+
+def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream | None:
+    """Return the rows, or None where the label is all that follows the path."""
+    titles, good = head.before(start), PATTERNS["space"].parse(head.lines).good()
+    rows = [label.split() or [""] for line, label in zip(good.lines, good.labels, strict=True) if line >= start]
+    if not rows:
+        return None
+    header = _named_columns(titles[max(titles)], rows) if titles else []
+    further = _further_cells(header, rows, parsing)
+    if further is None or sum(further) > 100:
+        return None
+    cells = [SPACED_PATH, *[r"[^ \n]++"] * further[0], r"[^\n]*?", *[r"[^ \n]++"] * further[1]]
+    whole_line = re.compile(" *+" + " ".join(f"({cell})" for cell in cells) + " *+")
+    found = [match.groups() for match in map(whole_line.fullmatch, head.since(start)) if match]
+    if not found:
+        raise ManifestError(f"{file.name}: its rows do not have the columns of its header. Separate them by tabs.")
+    columns = list(map(ColumnHead, header or [""] * len(cells), zip(*found, strict=True)))
+    choice = choose(file.name, columns, parsing)
+    pattern = _pattern(cells, choice).below(titles[max(titles)]) if header else _pattern(cells, choice)
+    return RowStream(
+        "space",
+        f"space-separated, with {choice.description}",
+        map(partial(pattern.parse, titles=titles), file.lines(start)),
+        titles=titles,
+        column_options=COLUMN_OPTIONS,
+        label_heading=choice.label_heading,
+    )
