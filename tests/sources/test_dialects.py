@@ -94,7 +94,17 @@ def test_across_many_blocks(parse, dialect):
     assert parse(save(rows)) == rows
 
 
-@pytest.mark.parametrize("above", ["Crops of 12/03/2026\n", "Export, March 2026\n,\n", "sep=,\n", "Labels,\n\n"])
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Crops of 12/03/2026\n",
+        "Export, March 2026\n,\n",
+        "sep=,\n",
+        "Labels,\n\n",
+        "Image,Annotation\n",
+        "Source,https://example.org/a\n",
+    ],
+)
 def test_a_title_above_the_header(parse, above):
     assert parse(above + table(ROWS, ("File Name", "TEXT"))) == ROWS
 

@@ -45,6 +45,11 @@ def test_a_table_may_leave_out_ids_and_end_with_its_padding(parse, tmp_path):
     assert parse("1.jpg 2 0 3 3\n2.jpg 1 0\n", charset=file) == [("1.jpg", "ba"), (2, Fault.UNKNOWN_ID)]
 
 
+def test_four_ids_are_no_box(parse, tmp_path):
+    file = lay(tmp_path, {"c": "blank\na\nb\n"}) / "c"
+    assert parse('{"file": "1.jpg", "label": [1, 2, 2, 1]}', charset=file) == [("1.jpg", "abba")]
+
+
 def test_decoded_ids_are_stripped_on_request(parse, tmp_path):
     options = {"charset": lay(tmp_path, {"c": " \na\nb\n"}) / "c", "first_id": 0}
     assert parse("1.jpg 1 0 2 0 0\n", **options) == [("1.jpg", "a b  ")]
@@ -90,6 +95,8 @@ def test_words_are_never_joined(parse):
         ["a", "b"],
         ["steam train", "night train"],
         ["01 23 45 67 89", "06 12 34 56 78"],
+        ["Tel 01 23 45 67", "Fax 01 23 45 68"],
+        ["f(1,2,3,4)"],
     ],
 )
 def test_text_that_only_looks_like_something_else(parse, labels):

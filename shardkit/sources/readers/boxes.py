@@ -10,13 +10,17 @@ from shardkit.sources.readers.lines import most
 NOT_CROPS = "shardkit stores one label an image, so cut the crops out first, and list those."
 _NUMBER = r"-?[0-9]++(?:\.[0-9]++)?+(?:e-?[0-9]++)?+"
 _FOUR_NUMBERS = rf"{_NUMBER}(?:[\s,;]++{_NUMBER}){{3,}}+"
+_IN_BRACKETS = rf"[\[(]++{_NUMBER}(?:[\[\](), ]++{_NUMBER}){{3,}}+[\])]++"
 COORDINATES = re.compile(rf" *+{_FOUR_NUMBERS}[, ]")  # at the start of a line
 # Words after numbers or before them, several boxes with commas inside, or shares of a page's size.
 _BOX_LABEL = re.compile(
     rf"{_FOUR_NUMBERS}[\s,;]++\D.*|\D.*?[\s,;]{_FOUR_NUMBERS}|(?:{_NUMBER}(?:,{_NUMBER}){{3,}}+ ?+){{2,}}"
-    rf"|(?=.*0\.[0-9]*[1-9]){_FOUR_NUMBERS}|.*[\[(] *+{_NUMBER}(?:[\[\](), ]++{_NUMBER}){{3,}}+ *+[\])].*"
+    rf"|(?=.*0\.[0-9]*[1-9]){_FOUR_NUMBERS}"
+    rf"|.+\s{_IN_BRACKETS}|{_IN_BRACKETS}\s.+"
 )
+_POINTS = re.compile(r"\s*[\[(]\s*[\[(]")
 _SHAPE_WORDS = re.compile(r"(?i)box|poly|point|quad|rect|vert|coord|corner|bound|region|roi|geom|position|location|xy")
+_LEADING_ZERO = re.compile(r"(?<![0-9.])0[0-9]")  # as in dates and telephone numbers
 _ACROSS = re.compile(r"x(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)x|left|right")
 _DOWN = re.compile(r"y(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)y|top|bottom")
 
@@ -25,25 +29,27 @@ def _are_numbers(cells: Sequence[str]) -> bool:
     return most([cell.strip() for cell in cells if cell.strip()], re.compile(_NUMBER).fullmatch)
 
 
-def _holds_shapes(heading: str, cells: Sequence[str]) -> bool:
-    """Say whether a column has a whole box or polygon in a cell, or a list of them."""
+def _is_shape(cell: str, is_expected: bool) -> bool:
+    """Say whether a cell holds a whole box or polygon, or a list of them. Four numbers alone may be ids too."""
+    if len(re.findall(_NUMBER, cell)) < 4:
+        return False
+    if keys := " ".join(re.findall(r"""["'](\w+)["']\s*:\s*["']?[-0-9\[({]""", cell)):
+        return is_expected or bool(_SHAPE_WORDS.search(keys)) or (has_word(_ACROSS, keys) and has_word(_DOWN, keys))
+    return not re.search("[A-Za-z]{2}|:", cell) and (is_expected or bool(_POINTS.match(cell)))
 
-    def is_shape(cell: str) -> bool:
-        count = len(re.findall(_NUMBER, cell))
-        if not re.search("[A-Za-z]{2}", cell):
-            return count >= 4 and (bool(_SHAPE_WORDS.search(heading)) or count in (4, 8) or "[[" in cell)
-        keys = " ".join(re.findall(r"""["'](\w+)["']\s*:""", cell))
-        names_sides = has_word(_ACROSS, keys) and has_word(_DOWN, keys)
-        return count >= 4 and (names_sides or bool(keys and _SHAPE_WORDS.search(f"{heading} {keys}")))
 
+def _holds_shapes(heading: str, cells: Sequence[str], paths_repeat: bool) -> bool:
     filled = [cell for cell in cells if cell.strip("[]{} ")]
-    is_marked = _SHAPE_WORDS.search(heading) or most(filled, re.compile(r"\s*[\[({]").match)
-    return bool(is_marked or not heading) and most(filled, is_shape)
+    has_corners = most(filled, lambda cell: len(re.findall(_NUMBER, cell)) in (4, 8))
+    is_expected = bool(_SHAPE_WORDS.search(heading)) or (has_corners and (paths_repeat or not heading))
+    return most(filled, lambda cell: _is_shape(cell, is_expected))
 
 
 def box_columns(columns: dict[int, tuple[str, Sequence[str]]], paths_repeat: bool) -> list[int]:
     """Return the columns that hold boxes, from each one's heading and first cells."""
-    if shapes := [at for at, column in columns.items() if _holds_shapes(*column)]:
+    if [heading for heading, _ in columns.values()] == [""]:  # that is the label, which `are_boxes` looks at
+        return []
+    if shapes := [at for at, column in columns.items() if _holds_shapes(*column, paths_repeat)]:
         return shapes
     numeric = [at for at, (_, cells) in columns.items() if _are_numbers(cells)]
     across, down = ([at for at in numeric if has_word(word, columns[at][0])] for word in (_ACROSS, _DOWN))
@@ -71,4 +77,4 @@ def are_boxes(paths: Sequence[str], labels: Sequence[str]) -> bool:
     filled = [label.strip()[:1000] for label in labels if label.strip()]
     if repeat(paths, labels) and most(filled, re.compile(_FOUR_NUMBERS).search):
         return True
-    return most(filled, _BOX_LABEL.fullmatch)
+    return most(filled, lambda label: _BOX_LABEL.fullmatch(label) and not _LEADING_ZERO.search(label))

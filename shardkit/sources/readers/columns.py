@@ -38,8 +38,8 @@ class ColumnHead(NamedTuple):
 class _Columns:
     """The columns of one manifest. Methods take and return their positions."""
 
-    def __init__(self, name: str, heads: list[ColumnHead]) -> None:
-        self.name, self.heads = name, heads
+    def __init__(self, name: str, heads: list[ColumnHead], other_reading: str) -> None:
+        self.name, self.heads, self._other_reading = name, heads, other_reading
         self.has_header = any(head.heading for head in heads)
 
     def title(self, at: int) -> str:
@@ -83,7 +83,7 @@ class _Columns:
             raise ManifestError(f"{problem}. There is no candidate.")
         raise ManifestError(
             f"{problem}. The candidates are {self.titles(candidates)}. "
-            f"Name one, as in {self.option(what, candidates[0])}."
+            f"Name one, as in {self.option(what, candidates[0])}.{self._other_reading if what == 'label' else ''}"
         )
 
     def path_candidates(self, among: list[int]) -> list[int]:
@@ -157,9 +157,9 @@ class _Columns:
         raise ManifestError(message)
 
 
-def choose(name: str, heads: list[ColumnHead], parsing: Parsing) -> ColumnChoice:
-    """Choose by the options, else by the evidence, or refuse."""
-    columns = _Columns(name, heads)
+def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: str = "") -> ColumnChoice:
+    """Choose by the options, else by the evidence, or refuse. `other_reading` ends the message for several labels."""
+    columns = _Columns(name, heads, other_reading)
     path = columns.named(parsing.path_column, "path")
     label = columns.named(parsing.label_column, "label")
     split = columns.named(parsing.split_column, "split")

@@ -50,15 +50,23 @@ def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[
 
 def known_header(lines: Cells, has_images: bool) -> int | None:
     """Return the number of a line with usual headings, if one comes before any row."""
-    rows, above = list(lines.values()), list[list[str]]()
+    rows, above, header = list(lines.values()), list[list[str]](), None
     for at, (number, cells) in enumerate(lines.items()):
         if _is_row(cells) or len(above) > _MAX_TITLES:
             break
         if _is_known_header(cells, above, rows[at + 1 :], has_images):
-            return number
+            if any(map(headings.PATH.fullmatch, cells)) and any(map(headings.LABEL.fullmatch, cells)):
+                return number
+            header = header or number  # unless it only names groups of columns, above a better one
         if not cells[0].startswith("#"):
             above.append(cells)
-    return None
+    return header
+
+
+def _is_cut_row(line: str, has_images: bool) -> bool:
+    """Say whether a line that does not fit starts with a path. Beside images' names, "v2" is a title."""
+    first_cell = re.split(r"[\t,;|]", line.strip())[0]
+    return could_be_path(first_cell) and not (has_images and re.fullmatch(r"[\w-]+", first_cell))
 
 
 def table_header(lines: Cells, has_images: bool) -> tuple[int | None, int]:
@@ -69,7 +77,9 @@ def table_header(lines: Cells, has_images: bool) -> tuple[int | None, int]:
     widths = [len(cells) - (cells[-1] == "") for cells in lines.values() if _is_row(cells)]
     for number, cells in lines.items():
         filled = list(filter(None, cells))
-        if _is_row(cells) or any(map(could_be_path, filled[:1])) or (len(filled) > 1 and not has_images):
+        if _is_row(cells) or _is_cut_row("".join(filled[:1]), has_images):
+            break
+        if len(filled) > 1 and (could_be_path(filled[0]) or not has_images):
             break
         start = number + 1
         # A line of words is a header in any language, unless the rows have more cells, or all have fewer.
@@ -84,16 +94,23 @@ def first_row(pattern: Pattern, head: Head, is_spaced: bool) -> int:
 
     Any line of words fits a dialect that `is_spaced`.
     """
+    has_images = bool(head.with_image)
+    words = {number: re.split(r"[\s,;|]+", line.strip()) for number, line in head.by_number.items()}
+    header = known_header(words, has_images) or 0
     block = pattern.parse(head.lines)
-    start = None
+    block = block.where(block.lines > header)
     rows = zip(block.lines.tolist(), block.paths, block.labels, block.faults.tolist(), strict=True)
     for at, (number, path, label, fault) in enumerate(rows):
-        first_word = re.split(r"[\s,;|]", head.by_number[number].strip())[0]
-        if re.search(IMAGE_EXTENSION, path if not fault else first_word) or could_be_path(first_word):
-            return int(start or number)
-        if headings.PATH.fullmatch(first_word) and (head.with_image or at <= _SPACED_TITLES):
-            start = None  # the header, so that all above it is a title
-        elif not fault and not first_word.startswith("#"):
-            is_title = head.with_image and (not label or (is_spaced and at < _SPACED_TITLES))
-            start = start or (None if is_title else number)
-    return int(start or head.lines.first)
+        if re.search(IMAGE_EXTENSION, path):
+            is_row = True
+        elif fault:
+            is_row = _is_cut_row(path, has_images)
+        elif could_be_path(words[number][0]):
+            is_row = True
+        elif path.startswith("#") or (at < _SPACED_TITLES and headings.PATH.fullmatch(path)):
+            is_row = False
+        else:
+            is_row = not has_images or (bool(label) and not (is_spaced and at < _SPACED_TITLES))
+        if is_row:
+            return int(number)
+    return max(head.lines.first, header + 1)

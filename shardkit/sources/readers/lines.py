@@ -125,14 +125,13 @@ def _decode(chunks: Iterable[bytes], name: str, encoding: str, option: str = "--
     line = 1
     fix = f"If it is a text file, name its encoding, as in {option} gb18030, cp1252 or utf-16-le, or save it as UTF-8."
     try:
-        for chunk in chunks:
-            text = decoder.decode(chunk)
+        for chunk in chain(filter(None, chunks), [b""]):
+            text = decoder.decode(chunk, final=not chunk)
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise ManifestError(f"{name}, line {line}: a NUL byte, so this is a binary file or UTF-16. {fix}")
             line += occurrences("\n", text)
             yield text
-        yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
         raise ManifestError(

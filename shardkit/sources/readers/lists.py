@@ -17,7 +17,7 @@ from shardkit.sources.readers.patterns import PATTERNS
 
 _SELF_EVIDENT = ("mjsynth", "icdar", "mlt", "iam", "mxnet", "cute80")  # tried in this order, before any table
 _ROW_INSIDE = re.compile(rf"{IMAGE_EXTENSION}[ ,;|]")
-_JSON_ARRAY = re.compile(r'\s*\[\s*(?:\[|"[^\t]*$|$)')
+_JSON_ARRAY = re.compile(r'\s*\[\s*(?:\[|"[^\t]*"\s*[\],]\s*$|$)')
 
 
 def _is_path(path: str, head: Head) -> bool:

@@ -19,6 +19,7 @@ from shardkit.names import IMAGE_EXTENSION
 from shardkit.runtime.arrays import any_has
 from shardkit.schema.block import Block
 from shardkit.sources.readers.lines import BLANK, Lines
+from shardkit.sources.readers.split_columns import names_splits
 
 # Up to the first image extension that a space follows, so that paths may hold spaces.
 SPACED_PATH = rf"(?:[^.\n]*+\.)*?[^.\n]*+{IMAGE_EXTENSION}(?:\?[^ \n]*+)?|[^ \t\n]++"
@@ -74,6 +75,13 @@ def _is_lexicon_list(block: Block) -> bool:
     pairs = {(label.lower(), path.rpartition("_")[2]) for path, label in zip(good.paths, good.labels, strict=True)}
     words, numbers = {word for word, _ in pairs}, {number for _, number in pairs}
     return min(len(words), len(numbers)) > 0.9 * len(pairs) and 2 * sum(map(str.isdigit, words)) < len(words)
+
+
+def _is_mlt_list(block: Block) -> bool:
+    """A table with a column of languages may look like one, but for an empty last column or one of splits."""
+    last_cells = [label.rpartition(",")[2] for label in block.good().labels]
+    is_padded = len(block) >= 3 and all(label.endswith(",") for label in block.labels)
+    return not is_padded and not (len(block) > 1 and names_splits("", last_cells))
 
 
 def with_paths(block: Block, paths: list[str]) -> Block:
@@ -146,7 +154,7 @@ PATTERNS = {
         "an MLT word list: path, script, text",
         rf"(?P<path>[^,\n]++),(?:{_SCRIPTS}),(?P<label>[^\n]*+)",
         "text",
-        is_plausible=lambda block: len(block) < 3 or not all(label.endswith(",") for label in block.labels),
+        is_plausible=_is_mlt_list,
     ),
     "iam": Pattern(
         "an IAM list, with its err rows; --dialect iam-ok leaves those out",

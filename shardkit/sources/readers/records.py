@@ -52,6 +52,10 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(one, dict | list) for one in value))
+
+
 def _sampled(value: Any) -> str:
     """Spell a value for the choice of columns, where a list of paths counts as its first."""
     is_path_list = isinstance(value, list) and value and IMAGE_NAME.search(str(value[0]))
@@ -123,9 +127,9 @@ class RecordKeys:
     def _refuse_nested(self, name: str, records: list[dict[str, Any]]) -> None:
         for what, key in self.keys.items():
             values = [record[key] for record in records if record.get(key) is not None]
-            nested = [
-                value for value in values if isinstance(value, dict) or (what == "label" and _label(value) is None)
-            ]
+            nested = (
+                list(filter(_is_nested, values)) if what != "label" else [one for one in values if _label(one) is None]
+            )
             if 2 * len(nested) > len(records):
                 raise ManifestError(
                     f"{name}: {excerpt(key)} would be the {what}, but it holds {excerpt(_text(nested[0]), 60)}, which "

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import takewhile
 
 from shardkit.errors import ManifestError
+from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings, split_columns
@@ -13,7 +14,8 @@ from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.lines import Head, TextFile
 from shardkit.sources.readers.patterns import PATTERNS, SPACED_PATH, Pattern
 
-_NUMBER = re.compile(r"-?[0-9.]+")
+_NUMBER = re.compile(r"-?(?!0[0-9])[0-9.]+")  # a leading zero means text
+_FURTHER_HEADINGS = headings.BOOKKEEPING, headings.SCORE, split_columns.HEADING, re.compile("(?i)x[01]?|x_?min|left")
 _MANY_ROWS = 10  # so many labels do not all end in "train" by chance
 
 
@@ -33,13 +35,23 @@ def _cells_at_start(rows: list[list[str]]) -> int:
     return _usual(runs) if have_words and _usual(runs) >= 4 else 0
 
 
-def _named_columns(header: str, rows: list[list[str]]) -> list[str]:
-    """Return a header's words if they head three columns or more, which those of "file name label" do not."""
-    words = header.lstrip("# ").split()
+def _named_columns(name: str, line: str, rows: list[list[str]], parsing: Parsing) -> list[str]:
+    """Return a line's words if they head three columns or more, which those of "file name label" do not."""
+    words = line.lstrip("# ").split()
     if len(words) < 3 or not headings.PATH.fullmatch(words[0]) or headings.PATH.fullmatch(" ".join(words[:2])):
         return []
-    is_one_heading = headings.LABEL.fullmatch(" ".join(words[1:])) or all(map(headings.LABEL.fullmatch, words[1:]))
-    return [] if is_one_heading or _usual(list(map(len, rows))) < len(words) - 1 else words
+    labels = list(filter(headings.LABEL.fullmatch, words))
+    is_one_heading = headings.LABEL.fullmatch(" ".join(words[1:])) or labels == words[1:]
+    if is_one_heading or _usual(list(map(len, rows))) < len(words) - 1:
+        return []
+    if parsing.names_columns or any(pattern.fullmatch(word) for word in words[1:] for pattern in _FURTHER_HEADINGS):
+        return words
+    if labels:
+        raise ManifestError(
+            f"{name}: {excerpt(line)} could head {len(words)} columns, or be a title. Give --label-column {labels[0]} "
+            "for the first, or --dialect space if the label is all that follows the path."
+        )
+    return []
 
 
 def _further_cells(header: list[str], rows: list[list[str]], parsing: Parsing) -> tuple[int, int] | None:
@@ -73,7 +85,7 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
     rows = [label.split() or [""] for line, label in zip(good.lines, good.labels, strict=True) if line >= start]
     if not rows:
         return None
-    header = _named_columns(titles[max(titles)], rows) if titles else []
+    header = _named_columns(file.name, titles[max(titles)], rows, parsing) if titles else []
     further = _further_cells(header, rows, parsing)
     if further is None or sum(further) > 100:
         return None

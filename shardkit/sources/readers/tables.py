@@ -88,9 +88,13 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         raise ManifestError(f"{name}: over the limit of {_MAX_COLUMNS:,} columns. A manifest has one image a line.")
     cells = islice(zip_longest(header or [""] * width, *rows, fillvalue=""), width)
     columns = [ColumnHead(heading, [cell.removesuffix('"]') for cell in own]) for heading, *own in cells]
-    choice = choose(
-        name, columns, _with_paddle_label(columns, parsing) if separator == "\t" and not header else parsing
-    )
+    if header:
+        choice = choose(name, columns, parsing)
+    elif separator == "\t":
+        choice = choose(name, columns, _with_paddle_label(columns, parsing))
+    else:
+        as_rest = " If the label is all that follows the path, give --dialect comma." if columns[0].names_images else ""
+        choice = choose(name, columns, parsing, as_rest)
     # Where the header, or else every row, has a space after the separator, it is no part of a label.
     spaced = [header_line] if header_line else lines
     is_spaced = separator != "\t" and all(re.match(rf"[^{separator}]*+[{separator}] ", line) for line in spaced)
