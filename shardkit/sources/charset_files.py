@@ -87,9 +87,9 @@ def from_json(name: str, text: str) -> Entries | None:
 
 def from_table(name: str, lines: list[str], separators: str) -> Entries | None:
     """Read lines with an entry and its id, in either order. Return None if they are not all such."""
-    filled = list(filter(None, lines))
-    id_first = re.compile(rf"(?P<id>{_ID.pattern})[{separators}](?P<entry>.*)")
-    id_last = re.compile(rf"(?P<entry>.+?)[{separators}] *+(?P<id>{_ID.pattern})")
+    filled = list(filter(str.strip, lines))
+    id_first = re.compile(rf"(?P<id>{_ID.pattern})[{separators}](?P<entry>.*?\S|.?) *")
+    id_last = re.compile(rf"(?P<entry>.+?)[{separators}] *+(?P<id>{_ID.pattern}) *")
     matches = ([pattern.fullmatch(line) for line in filled] for pattern in (id_first, id_last))
     return _numbered(name, *([(one["id"], one["entry"]) for one in found if one] for found in matches if all(found)))
 

@@ -14,7 +14,7 @@ from shardkit.sources.readers import walking
 
 @pytest.mark.parametrize("kind", ["local", "s3", "sftp", "zip"])
 def test_label_files_beside_images(place, tmp_path, out, kind):
-    files = {"1.bin.png": None, "1.gt.txt": "\ufeff First line \r\n", "d/2.tif": None, "d/2.gt.txt": "007"}
+    files = {"1.bin.png": None, "1.gt.txt": "\ufeff First line \r\n", "d/2.tif": None, "d/2.gt.txt": "007\n\n"}
     files |= {"3.png": None, "4.png": None, "4.gt.txt": "two\nlines\n", "5.gt.txt": "orphan", ".hidden.png": None}
     folder = place(kind, tree(lay(tmp_path / "in", files)))
     write(folder / "", out, storage_options=folder.options, max_bad=2)

@@ -24,6 +24,7 @@ BY_ID = {1: "b", 2: "7", 3: " ", 4: '"'}
         json.dumps({entry: str(number) for number, entry in BY_ID.items()}),
         json.dumps({"blank": "first", "characters": 'b7 "'}, indent=1),
         '<ctc> 0\nb 1\n7 2\n<space> 3\n" 4\n',
+        'b 1 \n7 2 \n  \n  3\n" 4 \n',
         '4\t"\r\n3\t \r\n2\t7\r\n1\tb\r\n',
         'blank\rb\r7\r<SPACE>\r"\r',
         '<blank>,b,7,<space>,"',

@@ -20,7 +20,7 @@ _BOX_LABEL = re.compile(
 )
 _POINTS = re.compile(r"\s*[\[(]\s*[\[(]")
 _SHAPE_WORDS = re.compile(r"(?i)box|poly|point|quad|rect|vert|coord|corner|bound|region|roi|geom|position|location|xy")
-_LEADING_ZERO = re.compile(r"(?<![0-9.])0[0-9]")  # as in dates and telephone numbers
+LEADING_ZERO = re.compile(r"(?<![0-9.])0[0-9]")  # as in dates and telephone numbers
 _ACROSS = re.compile(r"x(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)x|left|right")
 _DOWN = re.compile(r"y(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|center|centre|start|end)y|top|bottom")
 
@@ -77,4 +77,4 @@ def are_boxes(paths: Sequence[str], labels: Sequence[str]) -> bool:
     filled = [label.strip()[:1000] for label in labels if label.strip()]
     if repeat(paths, labels) and most(filled, re.compile(_FOUR_NUMBERS).search):
         return True
-    return most(filled, lambda label: _BOX_LABEL.fullmatch(label) and not _LEADING_ZERO.search(label))
+    return most(filled, lambda label: _BOX_LABEL.fullmatch(label) and not LEADING_ZERO.search(label))

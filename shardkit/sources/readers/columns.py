@@ -106,8 +106,9 @@ class _Columns:
         found = [at for at in among if self.heads[at].heading.lower() == "split"]
         if not found:
             found = [at for at in among if names_splits(*self.heads[at])]
-            if needs_label:  # "train" is a class or a word too
-                found = [at for at in found if set(self.label_candidates(among)) - {at}]
+            labels = self.label_candidates(among)
+            if needs_label and len(labels) == 1 and not self.headed(headings.SPLIT, labels):
+                found = [at for at in found if at not in labels]  # "train" is a class or a word too
         return self.only("split", found) if found else None
 
     def label(self, path: int, among: list[int], unused: list[int]) -> int:

@@ -50,7 +50,7 @@ def with_label_files(blocks: Iterable[Block], root: Root, parsing: Parsing) -> I
                 block.reject(at, Fault.NO_LABEL)
                 continue
             known_good = known_good or [names[at]]
-            label = decode_whole(data, names[at], parsing.encoding).removesuffix("\n").removesuffix("\r")
+            label = decode_whole(data, names[at], parsing.encoding).rstrip("\r\n")
             if "\n" in label or len(data) > MAX_LINE:
                 block.reject(at, Fault.BAD_LABEL)
             else:

@@ -11,6 +11,7 @@ CLASS = re.compile(r"(?:class|category)(?:.?(?:id|name))?", re.IGNORECASE)
 LABEL = re.compile(rf"labels?|target|{TEXT.pattern}|{CLASS.pattern}", re.IGNORECASE)
 MASK = re.compile(r"(?i)mask|seg|label|annot|gt")  # anywhere in a heading
 BOOKKEEPING = re.compile(r"(?i)unnamed: 0|index|idx|id|row|#|no\.?|width|height|split")  # never the label
+SPLIT = re.compile(r"(?i)(?:data.?)?(?:splits?|set|subset|partition|usage|phase|stage|mode|fold)(?:.?name)?")
 SCORE = re.compile(r"(?i)conf(?:idence)?|score")
 
 

@@ -17,6 +17,7 @@ from shardkit.sources.readers.patterns import PATTERNS
 
 _SELF_EVIDENT = ("mjsynth", "icdar", "mlt", "iam", "mxnet", "cute80")  # tried in this order, before any table
 _ROW_INSIDE = re.compile(rf"{IMAGE_EXTENSION}[ ,;|]")
+_JSON_START = re.compile(r'[\[{]$|\[?\{"')
 _JSON_ARRAY = re.compile(r'\s*\[\s*(?:\[|"[^\t]*"\s*[\],]\s*$|$)')
 
 
@@ -40,6 +41,8 @@ def _fits(dialect: str, head: Head) -> bool:
 
 
 def _unreadable(name: str, head: Head) -> ManifestError:
+    if start := next((at for at, text in islice(head.by_number.items(), 1, 4) if _JSON_START.match(text)), None):
+        return ManifestError(f"{name} seems to be JSON from line {start} on. Take off the lines above that.")
     example = (head.with_image or list(head.by_number.values()))[0]
     line = next(number for number, text in head.by_number.items() if text == example)
     if not head.with_image and COORDINATES.match(example):

@@ -9,13 +9,13 @@ from shardkit.errors import ManifestError
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings, split_columns
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, boxes, headings, split_columns
 from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.lines import Head, TextFile
 from shardkit.sources.readers.patterns import PATTERNS, SPACED_PATH, Pattern
 
-_NUMBER = re.compile(r"-?(?!0[0-9])[0-9.]+")  # a leading zero means text
-_FURTHER_HEADINGS = headings.BOOKKEEPING, headings.SCORE, split_columns.HEADING, re.compile("(?i)x[01]?|x_?min|left")
+_NUMBER = re.compile(r"-?[0-9.]+")
+_FURTHER_HEADINGS = headings.BOOKKEEPING, headings.SCORE, headings.SPLIT, re.compile("(?i)x[01]?|x_?min|left")
 _MANY_ROWS = 10  # so many labels do not all end in "train" by chance
 
 
@@ -32,7 +32,8 @@ def _cells_at_start(rows: list[list[str]]) -> int:
         return 1 + _cells_at_start([row[1:] for row in rows if len(row) > 1])
     runs = [len(list(takewhile(_NUMBER.fullmatch, row))) for row in rows]
     have_words = 2 * sum(run < len(row) for run, row in zip(runs, rows, strict=True)) > len(rows)
-    return _usual(runs) if have_words and _usual(runs) >= 4 else 0
+    are_text = any(boxes.LEADING_ZERO.search(" ".join(row[:run])) for run, row in zip(runs, rows, strict=True))
+    return _usual(runs) if have_words and not are_text and _usual(runs) >= 4 else 0
 
 
 def _named_columns(name: str, line: str, rows: list[list[str]], parsing: Parsing) -> list[str]:

@@ -9,9 +9,9 @@ import numpy as np
 from shardkit.errors import Fault
 from shardkit.names import SPLIT_WORDS, split_words
 from shardkit.schema.block import Block
+from shardkit.sources.readers import headings
 from shardkit.sources.readers.lines import most
 
-HEADING = re.compile(r"(?i)(?:data.?)?(?:splits?|set|subset|partition|usage|phase|stage|mode|fold)(?:.?name)?")
 _FLAG = re.compile(r"(?i)(?:(?:is|in|for)[ _-]?)?([a-z]+?)(?:[ _-]?(?:set|image|img))?")
 _TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True),
@@ -39,7 +39,7 @@ def names_splits(heading: str, cells: Sequence[str]) -> bool:
     values = [cell.strip() for cell in cells if cell.strip()]
     if _flagged_splits(heading) and most(values, lambda value: value.lower() in _TRUTHS):
         return True
-    if HEADING.fullmatch(heading):
+    if headings.SPLIT.fullmatch(heading):
         return most(values, split_words)
     return sum(map(is_split_word, values)) > 0.9 * len(values)  # a few rows may be cut short
 
