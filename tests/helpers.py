@@ -3,13 +3,17 @@
 import io
 import itertools
 import json
+import logging
 import os
 import random
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+import zlib
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +22,9 @@ import pytest
 from PIL import Image
 
 import shardkit
+from shardkit.cli import main
 from shardkit.errors import Fault
+from shardkit.runtime.display import logger
 from shardkit.sources.charsets import Charset
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import per_manifest
@@ -164,6 +170,57 @@ def children(marker, parent=None):
 
 def indices(loader):
     return [batch["index"].tolist() for batch in loader]
+
+
+@contextmanager
+def web_site(answer):
+    """Serve `answer(path and query)`, which gives bytes or None, on loopback. Yield the URL and the paths asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            asked.append(self.path)
+            body = answer(self.path)
+            self.send_response(404 if body is None else 200)
+            self.send_header("ETag", f'"{zlib.crc32(body or b"")}"')
+            self.send_header("Content-Length", len(body or b""))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body or b"")
+
+        do_HEAD = do_GET
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
+
+
+def splits(location):
+    """Each split's labels, in manifest order."""
+    return {name: [label for _, label in contents(location, name)] for name in shardkit.info(location).splits}
+
+
+def run(*arguments):
+    """Run the command line in this process. Return its status and all that it said."""
+    said = io.StringIO()
+    with redirect_stdout(said), redirect_stderr(said), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logger, "level", logger.level)
+        patch.setattr(logging, "lastResort", logging.lastResort)
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+    logger.setLevel(logger.level)  # which also clears its cache
+    return status, said.getvalue()
 
 
 class Crash(BaseException):

@@ -1,16 +1,12 @@
 """What an image is: a 64-bit hash of its stored bytes, which no spelling of its path changes."""
 
 import numpy as np
-from google_crc32c import value as crc32c
 from xxhash import xxh3_64_intdigest
 
-from shardkit.dataset.index import hashes_name
-from shardkit.dataset.shards import ShardReader
 from shardkit.redaction import hidden_query
 from shardkit.runtime.arrays import Array, any_has
 from shardkit.schema.block import Block
 from shardkit.schema.field import FileField, Schema
-from shardkit.schema.sidecar import Sidecar
 
 
 def content_hashes(contents: list[bytes]) -> Array:
@@ -45,29 +41,3 @@ def sample_hashes(block: Block, schema: Schema) -> Array:
     """Return a hash of each row's image together with its label."""
     both: Array = block.numbers["image_hash"] * np.uint64(1_000_003) + label_hashes(block, schema)
     return both
-
-
-def _from_records(shards: ShardReader, number: int, sidecar: Sidecar) -> Array:
-    """Return the hashes of a shard of format version 1, with a row for each of a sample's files.
-
-    The shard is read once, and its hashes are kept in a file. Their CRC starts from the shard's, so it fits no other.
-    """
-    shard, files = shards.shards[number], list(shards.schema.files)
-    seed = shard.crc32c.to_bytes(4, "little")
-    data = shards.store.get(hashes_name(shard.name)) or b""
-    if data[-4:] != crc32c(seed + data[:-4]).to_bytes(4, "little"):
-        pieces = []
-        for entries, records in shards.sweep(shards.entries(number, sidecar)):
-            pieces.append([content_hashes(contents) for contents in shards.files(entries, records).values()])
-        data = np.concatenate(pieces, axis=1).astype("<u8").tobytes()
-        data += crc32c(seed + data).to_bytes(4, "little")
-        shards.store.put(hashes_name(shard.name), data)
-    return np.frombuffer(data[:-4], "<u8").reshape(len(files), -1)
-
-
-def stored_hashes(shards: ShardReader, number: int, sidecar: Sidecar) -> dict[str, Array]:
-    """Return the columns with the hashes of a shard's files. Only the holder of the folder's lease may ask."""
-    names = [f"{name}_hash" for name in shards.schema.files]
-    if names[0] in sidecar:
-        return {name: sidecar[name] for name in names}
-    return dict(zip(names, _from_records(shards, number, sidecar), strict=True))

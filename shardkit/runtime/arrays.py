@@ -118,14 +118,14 @@ def among(values: Array, ordered: Array) -> Array:
     return found
 
 
-def sorted_together(pieces: Iterable[Array], count: int) -> Array:
-    """Return at most `count` 64-bit hashes, which come in pieces, in order. They are never held twice."""
-    every, filled = np.empty(count, np.uint64), 0
+def sorted_together(pieces: Iterable[Array]) -> Array:
+    """Return 64-bit hashes, which come in pieces, in order. They are never held twice."""
+    data = bytearray()
     for piece in pieces:
-        every[filled : filled + len(piece)] = piece
-        filled += len(piece)
-    every[:filled].sort()
-    return every[:filled]
+        data += piece.astype(np.uint64, copy=False).tobytes()
+    every = np.frombuffer(data, np.uint64)
+    every.sort()
+    return every
 
 
 def repeated(ordered: Array) -> Array:

@@ -1,9 +1,11 @@
 """From the locations that a user gives to manifests: a folder that holds `train/` and `val/` is one for each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 
-from shardkit.errors import UsageError
-from shardkit.names import IMAGE_NAME, split_named
+from shardkit.errors import ManifestError, UsageError
+from shardkit.names import IMAGE_NAME, is_training_name, split_named
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import FOLDER_DIALECTS, Parsing
 from shardkit.sources.readers import folders
@@ -21,9 +23,9 @@ def _holds_samples(home: Store, folder: str) -> bool:
     if home.list(folder + PRIVATE):  # a dataset, such as the OUT of this very run
         return False
     files = _first_files(home, folder)
-    return any(IMAGE_NAME.search(name) or name.endswith(".mdb") for name in files) or bool(
-        files and split_named(folder)
-    )
+    if split_named(folder):
+        return bool(files)
+    return any(IMAGE_NAME.search(name) or name.endswith(".mdb") for name in files)
 
 
 def _own_list(home: Store, folder: str) -> str:
@@ -45,10 +47,8 @@ def _split_folders(manifest: Manifest) -> list[str]:
     if not named or any(name.endswith(".gt.txt") for name in files):  # their paths will say the splits
         return []
     lists = {folder: "" if dialect in FOLDER_DIALECTS else _own_list(home, folder) for folder in inside}
-    has_images_alone = not any(lists.values()) and any(
-        IMAGE_NAME.search(name) and name.count("/") == 1 for name in files
-    )
-    if has_images_alone and (dialect == "class-folders" or 2 * len(named) <= len(inside)):
+    are_flat = any(IMAGE_NAME.search(name) and name.count("/") == 1 for name in files)
+    if are_flat and not any(lists.values()) and (dialect == "class-folders" or 2 * len(named) <= len(inside)):
         return []  # they may be classes, such as "train" and "test_tube"
     return [folder + lists[folder] for folder in inside]
 
@@ -103,3 +103,18 @@ def find_manifests(
     if only and not wanted:
         raise no_such_split(only, [Part(one.name, one.named_split) for one in found])
     return wanted
+
+
+@contextmanager
+def naming_the_other_splits(manifest: Manifest, manifests: list[Manifest]) -> Iterator[None]:
+    """Where one of a folder's splits cannot be read, as when a test set has no labels, say how to do without it."""
+    try:
+        yield
+    except ManifestError as error:
+        others = [one.named_split for one in manifests if one.is_part and one.named_split != manifest.named_split]
+        if not manifest.is_part or not (named := distinct(others)):
+            raise
+        wanted = next(filter(is_training_name, named), named[0])
+        raise ManifestError(
+            f"{error}\nTo write another of the folder's splits alone, give --only-split {wanted}."
+        ) from None

@@ -13,7 +13,7 @@ from shardkit.runtime.workers import Pool
 from shardkit.sources import relabelling
 from shardkit.sources.charsets import Charset
 from shardkit.sources.destinations import Destinations, expected_splits
-from shardkit.sources.finding import find_manifests
+from shardkit.sources.finding import find_manifests, naming_the_other_splits
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.sources.splits import split_choices
@@ -128,7 +128,8 @@ def write(
         stores = [folder, *(source.root.store for source in sources)]
         with Pool(workers, cluster, stores, task_module=gather.__name__) as pool:
             for source in sources:
-                spool.add(source, label_options, quiet, when_large=pool.start)
+                with naming_the_other_splits(source, sources):
+                    spool.add(source, label_options, quiet, when_large=pool.start)
             destinations = Destinations(spool, quiet)
             settings = settle(requested, sources, destinations.splits, output.index)
             row_splits = destinations.numbers(settings.splits)

@@ -1,6 +1,5 @@
 """What a dataset's images have in common, for the summary of a run: with other splits, and under other labels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,8 +46,7 @@ class Comparison:
     """Compares the splits that a run wrote with themselves and with all others. It holds two splits' hashes at most."""
 
     def __init__(self, store: Store, index: Index, written: list[str], quiet: bool) -> None:
-        self._roots = Roots(index.roots)
-        self._contents: Callable[[str], StoredContents] = lambda split: StoredContents(store, index, [split], quiet)
+        self._store, self._index, self._quiet, self._roots = store, index, quiet, Roots(index.roots)
         self.overlaps: list[Overlap] = []
         self.conflicts: list[Conflict] = []
         compared = [split for split in index.splits if split not in written]
@@ -61,6 +59,9 @@ class Comparison:
             del images
             self._note_conflict(split, twice)
 
+    def _contents(self, split: str, every_form: bool = False) -> StoredContents:
+        return StoredContents(self._store, self._index, [split], self._quiet, every_form)
+
     def _example(self, split: str, images: Array) -> str:
         """Return the address of the first row that has one of some images."""
         firsts = []
@@ -72,8 +73,7 @@ class Comparison:
         return self._roots.absolute(np.array([row]), [path])[0]
 
     def _note_overlap(self, split: str, images: Array, other: str) -> None:
-        contents = self._contents(other)
-        shared = sorted_together((own[among(own, images)] for own in contents.images()), len(contents))
+        shared = sorted_together(own[among(own, images)] for own in self._contents(other, every_form=True).images())
         if len(shared):
             rows = int(np.count_nonzero(among(images, shared)))
             self.overlaps.append(Overlap(other, rows, self._example(split, shared), split))
@@ -81,8 +81,7 @@ class Comparison:
     def _note_conflict(self, split: str, twice: Array) -> None:
         if not len(twice):
             return
-        contents = self._contents(split)
-        ranked = sorted_together(contents.of_rows(partial(_ranked_labels, twice)), len(contents))
+        ranked = sorted_together(self._contents(split).of_rows(partial(_ranked_labels, twice)))
         differences = ranked[1:] ^ ranked[:-1]
         has_other_label = (differences > 0) & (differences < 2**32)
         if len(places := np.unique(ranked[1:][has_other_label] >> np.uint64(32))):

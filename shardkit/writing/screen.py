@@ -58,13 +58,12 @@ class Screens:
         base, settings = self._plan.base, self._plan.settings
         if not self._plan.adds_to_splits:
             return _NONE
-        return StoredContents(self._out, base, list(base.splits), settings.quiet).sorted_samples()
+        return StoredContents(self._out, base, list(base.splits), settings.quiet, every_form=True).sorted_samples()
 
     def of(self, split: str, finished: list[SplitProgress]) -> Screen:
         """`finished` are the splits that the run has written before this one."""
         sides = self.other_sides(split)
-        stored = StoredContents(self._out, self._plan.base, sides, self._plan.settings.quiet)
+        stored = StoredContents(self._out, self._plan.base, sides, self._plan.settings.quiet, every_form=True)
         earlier = [progress for progress in finished if progress.job.split in sides]
         written = (sidecar["image_hash"] for progress in earlier for sidecar in progress.sidecars())
-        count = len(stored) + sum(progress.rows.count for progress in earlier)
-        return Screen(self._stored_samples, sorted_together(chain(stored.images(), written), count))
+        return Screen(self._stored_samples, sorted_together(chain(stored.images(), written)))

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from shardkit.dataset.hashes import query_hashes, sample_hashes, stored_hashes
+from shardkit.dataset.hashes import query_hashes, sample_hashes
 from shardkit.dataset.index import Index
+from shardkit.dataset.old_hashes import old_hashes
 from shardkit.dataset.paths import Roots
 from shardkit.dataset.shards import ShardReader
 from shardkit.runtime.arrays import Array, hashes, repeated, sorted_together
@@ -58,17 +59,20 @@ class StoredAddresses:
 class StoredContents:
     """The hashes of the images in some of a dataset's splits."""
 
-    def __init__(self, store: Store, index: Index, splits: list[str], quiet: bool) -> None:
-        self._shards, self._quiet = ShardReader.of(store, index, *splits), quiet
-
-    def __len__(self) -> int:
-        return len(self._shards)
+    def __init__(self, store: Store, index: Index, splits: list[str], quiet: bool, every_form: bool = False) -> None:
+        """With `every_form`, a sample of format version 1 also has the hashes that it would get today."""
+        self._shards, self._quiet, self._every_form = ShardReader.of(store, index, *splits), quiet, every_form
 
     def by_shard(self) -> Iterator[tuple[Sidecar, dict[str, Array]]]:
         """Yield each sidecar with its columns of hashes."""
+        names = [f"{name}_hash" for name in self._shards.schema.files]
         with ProgressBar("Comparing with the stored images", self._quiet) as bar:
             for number, sidecar in enumerate(self._shards.sidecars()):
-                yield sidecar, stored_hashes(self._shards, number, sidecar)
+                if "image_hash" in sidecar:
+                    yield sidecar, {name: sidecar[name] for name in names}
+                else:
+                    forms = old_hashes(self._shards, number, sidecar)
+                    yield from ((sidecar, columns) for columns in (forms if self._every_form else forms[:1]))
                 bar.update(len(sidecar))
 
     def of_rows(self, hash_rows: Callable[[Block, Schema], Array]) -> Iterator[Array]:
@@ -82,8 +86,8 @@ class StoredContents:
         return (columns["image_hash"] for _, columns in self.by_shard())
 
     def sorted_images(self) -> Array:
-        return sorted_together(self.images(), len(self))
+        return sorted_together(self.images())
 
     def sorted_samples(self) -> Array:
         """Return the hashes of each image together with its label."""
-        return sorted_together(self.of_rows(sample_hashes), len(self))
+        return sorted_together(self.of_rows(sample_hashes))

@@ -1,16 +1,20 @@
 """Datasets of each format version, as that version wrote them. They are never written again."""
 
+import json
 import shutil
+import zipfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
 import shardkit
-from helpers import contents, encoded, lay, pixels, write
+from helpers import contents, encoded, lay, pixels, tree, write
 from odd_images import chunk
 from shardkit.errors import DatasetError
 
+VAL = [11, 17, 22, 28, 32, 39, 40, 43]
 TEXT = [("0.jpg", "gate"), ("1.jpg", "007"), ("2.png", " é字"), ("3.jpg", ""), ("4.jpg", "مرحبا"), ("5.png", 'z"')]
 
 
@@ -42,6 +46,38 @@ def test_they_can_be_copied_and_added_to(folder, corpus, tmp_path, out):
     assert contents(tmp_path / "copy") == TEXT
     write(corpus.manifest, shutil.copytree(folder / "text", out), append=True)
     assert contents(out) == TEXT + corpus.rows
+
+
+@pytest.fixture(params=["text", "mask"])
+def held_out(request, tmp_path):
+    """A dataset that version 1 wrote with --holdout val=20%, and the start of its manifests' addresses."""
+    here, memory = Path(__file__).parent, fsspec.filesystem("memory")
+    shutil.unpack_archive(here / "released/v1-holdouts.zip", tmp_path)
+    with zipfile.ZipFile(here.parent / "golden/inputs.zip") as inputs:
+        for home in "golden", "moved":
+            memory.pipe({f"memory://{home}/{name}": inputs.read(name) for name in inputs.namelist()})
+    yield tmp_path / request.param, request.param
+    memory.rm(["memory://golden", "memory://moved"], recursive=True)
+
+
+@pytest.mark.parametrize("home", ["golden", "moved"])
+def test_a_holdout_goes_on_with_the_same_sides(held_out, tmp_path, home):
+    old, kind = held_out
+    before, format = tree(old), {"text": "tfrecord", "mask": "webdataset"}[kind]
+    assert write(
+        f"memory://golden/{kind}.txt", old, labels=kind, format=format, shard_size=16, holdout="val=20%"
+    ).unchanged
+    assert tree(old) == before
+    report = write(f"memory://{home}/{kind}-grown.csv", old, labels=kind, append=True)
+    assert report.skipped == sum(run["written"] for run in json.loads(before.pop("shardkit.json"))["runs"])
+    assert before.items() <= tree(old).items()
+    # As version 1 divides the whole of the grown list.
+    assert [int(Path(path).stem) for path, _ in contents(old, "val")] == VAL
+    assert shardkit.verify(old, quiet=True).ok
+    assert write(f"memory://moved/{kind}-grown.csv", old, labels=kind, append=True).written == 0
+    write(old, old, holdout="test=20%", overwrite=True)
+    assert [int(Path(path).stem) for path, _ in contents(old, "val")] == VAL
+    assert not list(old.rglob("*.hashes"))
 
 
 @pytest.fixture
