@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 import shardkit
-from helpers import contents, crashing, encoded, lay, make_corpus, pixels, run, splits, tree, web_site, write
+from shardkit.dataset.index import Index
+from helpers import Crash, contents, crashing, encoded, lay, make_corpus, pixels, run, splits, tree, web_site, write
 from shardkit.errors import OutputError, TooManyRejects, UsageError
 from shardkit.storage import LocalStore
 from shardkit.writing import gather, schedule
@@ -178,6 +179,16 @@ def test_a_resume_reads_changed_files_again(own, tmp_path, out, monkeypatch, aft
     write(own.manifest, out, **options)
     write(own.manifest, tmp_path / "expected", **options)
     assert tree(out) == tree(tmp_path / "expected")
+
+
+def test_train_is_screened_again_when_a_held_out_image_has_changed(own, tmp_path, out, monkeypatch):
+    write(own.manifest, tmp_path / "before", holdout="val=30%")
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Index, "save", lambda *_: (_ for _ in ()).throw(Crash))
+        write(own.manifest, out, holdout="val=30%")
+    (own.root / contents(tmp_path / "before", "val")[0][0]).write_bytes(images(tmp_path / "before", "train")[0])
+    assert write(own.manifest, out, holdout="val=30%").on_other_side == 1
+    assert not set(images(out, "train")) & set(images(out, "val"))
 
 
 def test_a_change_that_keeps_the_size_and_the_time_is_seen(tmp_path, out):
