@@ -80,7 +80,7 @@ class FirstRows:
 
     def guess(self, parsing: Parsing, charset: Charset | None, needs_labels: bool) -> Guess:
         heading = self._stream.label_heading
-        if self._stream.dialect in ("dataset", "class-folders", "mask-folders"):
+        if self._stream.dialect in ("dataset", "class-folders", "mask-folders", "images"):
             return Guess(self._stream.label_kind, "going by the dialect")
         if parsing.label_separator:
             return Guess("text", "going by --label-separator")

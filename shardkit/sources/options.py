@@ -13,7 +13,7 @@ from shardkit.schema import FIELD_TYPES
 LABEL_SPELLINGS = {"class-names": "class", "lexicon": "text", "char-ids": "text", "none": "text"}
 LABELS = (*FIELD_TYPES, *LABEL_SPELLINGS)
 JSON_DIALECTS = ("jsonl", "json", "mmocr", "doctr")
-FOLDER_DIALECTS = ("gt-txt", "class-folders", "mask-folders")
+FOLDER_DIALECTS = ("gt-txt", "class-folders", "mask-folders", "images")
 DIALECTS = (
     *("tab", "tsv", "comma", "csv", "space", "paths"),
     *("mjsynth", "icdar", "mlt", "iam", "iam-ok", "mxnet", "coco-text", "cute80"),

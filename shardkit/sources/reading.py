@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, ManifestError, UsageError
 from shardkit.redaction import redact
 from shardkit.runtime.display import counted, excerpt
@@ -107,6 +108,7 @@ class ManifestReader:
     def __iter__(self) -> Iterator[Block]:
         could_be_ids = self.description.is_text_by_default and self._options.refuses_possible_ids
         good = numbers = repeats = 0
+        unmet_prefix = self._manifest.parsing.drop_prefix
         with self._files:
             for count, block in enumerate(self._stream.blocks):
                 self._spell_out(block)
@@ -119,12 +121,16 @@ class ManifestReader:
                     raise ManifestError(f"{self._manifest.name}: {path} would be lost: {fault.detail}.")
                 if count == 0:
                     self._note_examples(block)
+                if unmet_prefix and file_names(block.paths, unmet_prefix) != file_names(block.paths):
+                    unmet_prefix = None
                 repeats += int(np.count_nonzero(np.diff(block.lines) == 0))
                 yield block
         if self._lexicon:
             self._lexicon.conclude()
         if could_be_ids and numbers > 0.9 * (good - self.stats.empty) > 0:
             raise _could_be_ids(self.description)
+        if unmet_prefix:
+            self.remarks.append("no path starts with the --drop-prefix")
         if self.titles:
             self._note_titles()
         self.remarks += self._stream.remarks

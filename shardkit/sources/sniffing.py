@@ -27,9 +27,9 @@ from shardkit.sources.readers.lines import HEAD_ROWS
 from shardkit.sources.roots import a_few, root_advice
 from shardkit.storage import Root
 
-_WITHOUT_LIST = (*FOLDER_DIALECTS, "images", "lmdb")  # their paths are the names of their own files
+_WITHOUT_LIST = (*FOLDER_DIALECTS, "lmdb")  # their paths are the names of their own files
 _WITHOUT_TEXT = ("class-folders", "mask-folders", "images", "parquet")  # they decode no bytes
-_KIND_NAMES = {"class": "classes", "mask": "masks", "char-ids": "the ids of characters"}
+_KIND_NAMES = {"class": "classes", "mask": "masks", "none": "empty", "char-ids": "the ids of characters"}
 
 
 class LabelOptions(NamedTuple):

@@ -150,6 +150,12 @@ def test_each_guess_is_a_remark(tmp_path):
     ]
 
 
+def test_a_prefix_that_no_path_has_is_a_remark(tmp_path):
+    file = lay(tmp_path, {"m.txt": "old/1.jpg a\n"}) / "m.txt"
+    assert reading(file, drop_prefix="new")[0].remarks[-1] == "no path starts with the --drop-prefix"
+    assert "--drop-prefix" not in str(reading(file, drop_prefix="old")[0].remarks)
+
+
 def test_the_files_of_a_folder_that_are_not_read_are_counted(tmp_path):
     lay(tmp_path / "a", {"cat/1.jpg": None, "dog/2.jpg": None, "dog/3.heic": "?"})
     assert "1 file with no image's extension, such as 'dog/3.heic'" in reading(tmp_path / "a")[0].remarks[-1]

@@ -164,6 +164,9 @@ PAGES = [
     "file\tleft\ttop\twidth\theight\tconf\ttext\n1.jpg\t1\t2\t3\t4\t90\ta\n1.jpg\t5\t6\t7\t8\t91\tb\n",
     "file,links,oben,breit,hoch,text\n1.jpg,1,2,3,4,a\n1.jpg,5,6,7,8,b\n",
     'file,region,text\n1.jpg,"(1, 2, 3, 4)",a\n1.jpg,"(5, 6, 7, 8)",b\n',
+    "page\tleft\ttop\twidth\theight\ttext\n1\t1\t2\t3\t4\ta\n1\t5\t6\t7\t8\tb\n",
+    "file;x;y;text\n1.jpg;0,1;0,2;a\n1.jpg;0,3;0,4;b\n",
+    "file;geometry;text\n1.jpg;POLYGON((1 2, 3 4, 5 6));a\n1.jpg;POLYGON((2 2, 3 4, 5 6));b\n",
     "file x0 y0 x1 y1 text\n1.jpg 1 2 3 4 a\n1.jpg 5 6 7 8 b\n",
     *(
         lines(*({"file": "1.jpg", key: shape(n), "text": text} for n, text in enumerate("ab")))

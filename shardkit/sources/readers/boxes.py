@@ -18,6 +18,8 @@ _BOX_LABEL = re.compile(
     rf"|(?=.*0\.[0-9]*[1-9]){_FOUR_NUMBERS}"
     rf"|.+\s{_IN_BRACKETS}|{_IN_BRACKETS}\s.+"
 )
+_MEASURE = re.compile(r"-?[0-9][0-9.,]*+(?:e-?[0-9]++| ?px|%)?")  # also with a decimal comma
+_WRAPPED = re.compile(r"[A-Za-z. ]*+\([\[(]")  # as in POLYGON((0 0, ...)) or array([0, ...])
 _POINTS = re.compile(r"\s*[\[(]\s*[\[(]")
 _SHAPE_WORDS = re.compile(r"(?i)box|poly|point|quad|rect|vert|coord|corner|bound|region|roi|geom|position|location|xy")
 LEADING_ZERO = re.compile(r"(?<![0-9.])0[0-9]")  # as in dates and telephone numbers
@@ -26,7 +28,7 @@ _DOWN = re.compile(r"y(?:min|max|c|center|centre|tl|br|start|end)?|(?:min|max|c|
 
 
 def _are_numbers(cells: Sequence[str]) -> bool:
-    return most([cell.strip() for cell in cells if cell.strip()], re.compile(_NUMBER).fullmatch)
+    return most([cell.strip() for cell in cells if cell.strip()], _MEASURE.fullmatch)
 
 
 def _is_shape(cell: str, is_expected: bool) -> bool:
@@ -35,7 +37,8 @@ def _is_shape(cell: str, is_expected: bool) -> bool:
         return False
     if keys := " ".join(re.findall(r"""["'](\w+)["']\s*:\s*["']?[-0-9\[({]""", cell)):
         return is_expected or bool(_SHAPE_WORDS.search(keys)) or (has_word(_ACROSS, keys) and has_word(_DOWN, keys))
-    return not re.search("[A-Za-z]{2}|:", cell) and (is_expected or bool(_POINTS.match(cell)))
+    has_words = re.search("[A-Za-z]{2}|:", cell) and not _WRAPPED.match(cell)
+    return not has_words and (is_expected or bool(_POINTS.match(cell)))
 
 
 def _holds_shapes(heading: str, cells: Sequence[str], paths_repeat: bool) -> bool:

@@ -173,8 +173,8 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
         if named_images := [at for at in given if heads[at].names_images and not others]:
             raise ManifestError(f"{name}: column {columns.title(named_images[0])} holds the paths. Name another.")
         candidates = columns.path_candidates(others)
-        if len(candidates) > 2 and not columns.has_header:
-            columns.refuse_boxes(candidates[0], candidates[1:], is_label_settled=label is not None)
+        if len(candidates) > 2 and candidates == others:  # a page's own file of boxes has no paths
+            columns.refuse_boxes(others[0], others[1:], is_label_settled=label is not None)
         path = columns.only("path", candidates)
         others.remove(path)
     needs_label = label is None and parsing.labels != "none"

@@ -74,7 +74,7 @@ def _text_files(store: Store, root: Root, parsing: Parsing, remarks: list[str]) 
         remarks.append(f"{counted(found - used, '.gt.txt file')} with no image, and so not stored")
 
 
-def _images(store: Store, has_classes: bool, remarks: list[str]) -> Iterator[Block]:
+def _images(store: Store, remarks: list[str], has_classes: bool) -> Iterator[Block]:
     rows = ImageRows()
     for block in rows.blocks(walk(store)):
         if has_classes:
@@ -145,7 +145,8 @@ def _refuse_unless_classes(store: Store, top: list[str], folders: list[str], sam
 
 
 def _pairs(store: Store, folders: list[str], parsing: Parsing) -> list[tuple[str, str]]:
-    if parsing.dialect == "class-folders" or (not parsing.dialect and parsing.labels not in (None, "mask", "none")):
+    may_have_masks = parsing.dialect == "mask-folders" if parsing.dialect else parsing.labels in (None, "mask", "none")
+    if not may_have_masks:
         return []
     if len(folders) < _FEW_FOLDERS and not mask_pairs(folders):  # Pascal VOC's Annotations/ holds no masks
         folders = [name for name in folders if not mask_folders.names_mask(name) or _has_images(store, name)]
@@ -179,9 +180,10 @@ def sniff(store: Store, top: list[str], root: Root, parsing: Parsing) -> RowStre
         return mask_folders.stream(store, pairs, folders)
     if not parsing.dialect and len(sample) < _SAMPLE and not any(map(IMAGE.search, sample)):
         _refuse_imageless(store, sample)
-    if not parsing.dialect and parsing.labels == "none":
-        return RowStream("images", "a folder of images", _images(store, False, remarks), remarks=remarks, unit="file")
+    if parsing.dialect == "images" or (not parsing.dialect and parsing.labels == "none"):
+        blocks = _images(store, remarks, has_classes=False)
+        return RowStream("images", "a folder of images", blocks, "none", remarks=remarks, unit="file")
     if not parsing.dialect:
         _refuse_unless_classes(store, top, folders, sample)
-    blocks = _images(store, True, remarks)
+    blocks = _images(store, remarks, has_classes=True)
     return RowStream("class-folders", "a folder per class", blocks, "class", remarks=remarks, unit="file")

@@ -43,9 +43,12 @@ def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[
     rows_above = [row for row in above if len(list(filter(None, row))) == len(filled)]
     if paths and has_label:
         return not any(could_be_path(row[0]) for row in rows_above)
-    return not rows_above and any(
-        cells[at] == filled[0] or most([row[at] for row in below if at < len(row)], could_be_path) for at in paths
+    if rows_above:
+        return False
+    heads_ids = (
+        most([row[at] for row in below if at < len(row)], could_be_path) for at in ([0] if has_label else paths)
     )
+    return bool(headings.PATH.fullmatch(filled[0])) or any(heads_ids)
 
 
 def known_header(lines: Cells, has_images: bool) -> int | None:

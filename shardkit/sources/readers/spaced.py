@@ -16,6 +16,8 @@ from shardkit.sources.readers.patterns import PATTERNS, SPACED_PATH, Pattern
 
 _NUMBER = re.compile(r"-?[0-9.]+")
 _FURTHER_HEADINGS = headings.BOOKKEEPING, headings.SCORE, headings.SPLIT, re.compile("(?i)x[01]?|x_?min|left")
+_WORD = r"[^ \n]++"
+_MAX_COLUMNS = 100
 _MANY_ROWS = 10  # so many labels do not all end in "train" by chance
 
 
@@ -88,9 +90,10 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
         return None
     header = _named_columns(file.name, titles[max(titles)], rows, parsing) if titles else []
     further = _further_cells(header, rows, parsing)
-    if further is None or sum(further) > 100:
+    if further is None or sum(further) > _MAX_COLUMNS:
         return None
-    cells = [SPACED_PATH, *[r"[^ \n]++"] * further[0], r"[^\n]*?", *[r"[^ \n]++"] * further[1]]
+    before, after = further
+    cells = [SPACED_PATH, *[_WORD] * before, r"[^\n]*?" if after else r"[^\n]*+", *[_WORD] * after]
     whole_line = re.compile(" *+" + " ".join(f"({cell})" for cell in cells) + " *+")
     found = [match.groups() for match in map(whole_line.fullmatch, head.since(start)) if match]
     if not found:
