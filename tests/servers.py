@@ -1,6 +1,7 @@
 """Real servers on loopback, and the places that they hold."""
 
 import asyncio
+import http.server
 import itertools
 import json
 import os
@@ -23,9 +24,12 @@ import pytest
 
 from bench.harness import SCRIPTS, serving
 from helpers import tree, wait_until
+from shardkit.storage import clients
 from shardkit.storage.survey import current_stamps
 
 PASSWORD = "hunter2-secret"
+# scripts/test_stores.sh starts servers that are used in earnest, and names them here in place of the stand-ins.
+REAL = json.loads(os.environ.get("SHARDKIT_TEST_SERVERS", "{}"))
 
 
 def free_port():
@@ -54,6 +58,9 @@ def running(*arguments, port=None):
 
 @pytest.fixture(scope="session")
 def s3_server():
+    if "s3" in REAL:
+        yield REAL["s3"]
+        return
     with running("-m", "moto.server", "-H", "127.0.0.1", "-p", port := free_port(), port=port):
         yield f"http://127.0.0.1:{port}"
 
@@ -82,6 +89,12 @@ def gcs_server():
 
 
 @pytest.fixture(scope="session")
+def azure_server():
+    """Returns a connection string."""
+    return REAL["az"]
+
+
+@pytest.fixture(scope="session")
 def ssh_server(tmp_path_factory):
     """Yields the port, and a known_hosts file that has the server's key."""
     import asyncssh
@@ -102,6 +115,52 @@ def ssh_server(tmp_path_factory):
     known = tmp_path_factory.mktemp("ssh") / "known_hosts"
     known.write_bytes(f"[127.0.0.1]:{port} ".encode() + key.export_public_key())
     return port, str(known)
+
+
+class _Scripted(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        self.server.requests.append(self)
+        self.server.script(self)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body), "Connection": "close"} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class _ScriptedServer(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, *arguments):
+        """A client that gives up a request is no error."""
+
+
+@pytest.fixture
+def scripted():
+    """Starts a web server that hands each request to a function. It has a `url`, `requests`, and an event `ended`."""
+    clients._clients.clear()  # or a port that comes again would get what was learnt about another server
+    with ExitStack() as stack:
+
+        def start(script):
+            server = stack.enter_context(_ScriptedServer(("127.0.0.1", 0), _Scripted))
+            server.script, server.requests, server.ended = script, [], threading.Event()
+            server.url = f"http://127.0.0.1:{server.server_port}"
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            stack.callback(server.ended.set)
+            return server
+
+        yield start
 
 
 @dataclass
@@ -207,6 +266,22 @@ def _gcs_folder(endpoint):
     return Place(f"gs://{top}", options, read, put)
 
 
+def _container(connection_string):
+    from azure.storage.blob import ContainerClient
+
+    client = ContainerClient.from_connection_string(connection_string, uuid.uuid4().hex)
+    client.create_container()
+
+    def put(files):
+        for name, data in files.items():
+            client.upload_blob(f"top/{name}", data, overwrite=True)
+
+    def read():
+        return {name[4:]: client.download_blob(name).readall() for name in client.list_blob_names()}
+
+    return Place(f"az://{client.container_name}/top", {"connection_string": connection_string}, read, put)
+
+
 def _on_disk(kind, folder, fixture):
     folder.mkdir()
     ages = itertools.count(3600, -2)
@@ -221,6 +296,8 @@ def _on_disk(kind, folder, fixture):
 
     if kind == "http":
         return Place(fixture("slow_store")(folder).url + "/data", put=put)
+    if kind == "sftp" and "sftp" in REAL:
+        return Place(f"{REAL['sftp']['url']}{folder}", REAL["sftp"]["options"], lambda: tree(folder), put)
     if kind == "sftp":
         port, known = fixture("ssh_server")
         options = {"known_hosts": known, "client_keys": None, "config": None}
@@ -246,6 +323,8 @@ def place(request, tmp_path):
     def make(kind, files=None):
         if kind == "s3":
             made = _bucket(request.getfixturevalue("s3_server"))
+        elif kind == "az":
+            made = _container(request.getfixturevalue("azure_server"))
         elif kind == "gs":
             made = _gcs_folder(request.getfixturevalue("gcs_server"))
         else:

@@ -20,7 +20,7 @@ class ProgressBar:
     """
 
     def __init__(self, description: str, quiet: bool, total: int | None = None, done: int = 0) -> None:
-        self._description, self._quiet, self._total, self._done = description, quiet, total, done
+        self._description, self._quiet, self._total, self._done = description, quiet or not sys.stderr, total, done
         self._started = time.time()
         self._added = 0
         self._tqdm: Any = None
@@ -30,20 +30,24 @@ class ProgressBar:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        if self._tqdm is not None:
-            self._tqdm.close()
-        elif self._total and not self._quiet and error is None:
-            rate = self._added / max(time.time() - self._started, 0.001)
-            sys.stderr.write(f"{self._description}: {self._done + self._added:,}/{self._total:,}, {rate:,.0f} rows/s\n")
+        with suppress(OSError):
+            if self._tqdm is not None:
+                self._tqdm.close()
+            elif self._total and not self._quiet and error is None:
+                done, rate = self._done + self._added, self._added / max(time.time() - self._started, 0.001)
+                sys.stderr.write(f"{self._description}: {done:,}/{self._total:,}, {rate:,.0f} rows/s\n")
 
     def update(self, rows: int) -> None:
         self._added += rows
-        if self._tqdm is None:
-            if self._quiet or time.time() - self._started < (0.3 if self._total else 2):
-                return
-            self._tqdm, rows = self._show(), 0
-        self._tqdm.set_postfix_str(self.note, refresh=False)
-        self._tqdm.update(rows)
+        if self._quiet or time.time() - self._started < (0.3 if self._total else 2):
+            return
+        try:
+            if self._tqdm is None:
+                self._tqdm, rows = self._show(), 0
+            self._tqdm.set_postfix_str(self.note, refresh=False)
+            self._tqdm.update(rows)
+        except OSError:  # a log on a full disk is no reason to stop the work
+            self._quiet = True
 
     def _show(self) -> Any:
         from tqdm import tqdm

@@ -123,6 +123,7 @@ class Files(ABC):
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self._has_renewed = False
         try:
             self.retry_seconds = float(os.environ.get("SHARDKIT_RETRY_SECONDS", 60))
         except ValueError:
@@ -209,9 +210,11 @@ class Files(ABC):
             attempt = yield from self._try(call, items, todo, bool(known_good))
             if attempt.fatal and has_renewed:
                 raise StorageError(f"{self}: {self.explain(attempt.fatal)}.")
-            if attempt.fatal or (attempt.doubts and not known_good and not has_renewed):
-                self.renew()  # the credentials at hand may be newer than those in use
-                has_renewed = True
+            # The credentials at hand may be newer than those in use. A search for a first good file asks only once.
+            may_be_stale = attempt.doubts and not known_good and (needs_all or not self._has_renewed)
+            if not has_renewed and (attempt.fatal or may_be_stale):
+                self.renew()
+                has_renewed = self._has_renewed = True
             doubtful = [items[todo[at]] for at in attempt.doubts]
             if doubtful and known_good and not self._has_known_good(call, known_good, doubtful, attempt):
                 doubted.clear()

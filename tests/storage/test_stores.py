@@ -1,15 +1,19 @@
 """One conformance suite for every kind of store."""
 
+import io
+import random
+import zipfile
+
 import pytest
 
 import shardkit
 from helpers import Crash, contents, encoded, indices, pixels, shard_files, tree, write
-from servers import stamps_now, stamps_read
+from servers import REAL, stamps_now, stamps_read
 from shardkit.dataset.index import Index
 from shardkit.errors import DatasetError, Fault, OutputError, StorageError
-from shardkit.storage import Root, connect
+from shardkit.storage import Root, connect, connect_images
 
-WRITABLE = ["local", "s3", "gs", "sftp"]
+WRITABLE = ["local", "s3", "gs", "sftp"] + (["az"] if "az" in REAL else [])
 KINDS = [*WRITABLE, "http", "zip", "tar"]
 NAMES = [
     "a[1].jpg",
@@ -51,6 +55,42 @@ def test_names_are_literal_and_absence_is_told(place, kind):
 def test_a_large_file_among_small_ones(place, kind):
     files = {"small": b"s", "large": bytes(range(256)) * 20_000}
     assert dict(store_of(place(kind, files)).read(list(files))) == dict(enumerate(files.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", WRITABLE)
+def test_a_file_of_several_pieces_goes_there_and_back(place, kind):
+    folder, data = place(kind), random.Random(0).randbytes(12_000_000)
+    store = store_of(folder)
+    store.put("new", data)
+    store.move([("new", "large")])
+    assert folder.files() == {"large": data}
+    with store.open("large") as file:
+        assert file.read() == data
+    assert store.ranges([("large", 11_000_000, 13_000_000)]) == [data[11_000_000:]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["s3", "gs"] + (["az"] if "az" in REAL else []))
+def test_rows_that_are_urls_and_an_archive_in_a_bucket(place, kind):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("a", b"member")
+    folder = place(kind, {"h#1": b"one", "data.zip": packed.getvalue()})
+    root = Root(connect("."), folder.options)
+    assert dict(root.read([folder / "h#1", folder / "gone"])) == {0: b"one", 1: Fault.MISSING}
+    assert connect_images(folder / "data.zip", folder.options).get("a") == b"member"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not REAL, reason="the stand-ins take too long to fill")
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("kind", ["s3", "az", "sftp"])
+def test_a_listing_of_several_pages(place, kind):
+    files = {f"d/{number}": b"x" * (number % 7) for number in range(5100 if kind == "az" else 1100)}
+    folder = place(kind, files)
+    assert sorted(store_of(folder).list("d")) == sorted(name[2:] for name in files)
+    sizes = shardkit.stat([*files, "d/gone"], root=folder.url, storage_options=folder.options)
+    assert sizes == [*map(len, files.values()), None]
 
 
 @pytest.mark.slow
