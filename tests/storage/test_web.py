@@ -40,7 +40,8 @@ def test_secrets_follow_a_redirect_only_within_their_origin(scripted):
     assert connect(url, SECRETS).get("d/a") == packed.getvalue()
     assert connect_images(f"{url}/data.zip", SECRETS).get("a") == b"member"
     for request in home.requests:
-        assert f"{request.path}{request.headers}".count("SECRET") == 5
+        assert str(request.headers).count("SECRET") == 4
+        assert ("SECRET" in request.path) == ("next" not in request.path)
         assert request.headers["Authorization"] == basic("ada:SECRET")
     for request in other.requests:
         assert "SECRET" not in f"{request.path}{request.headers}"

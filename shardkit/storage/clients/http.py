@@ -132,19 +132,21 @@ class HTTPClient(Client):
             headers["Authorization"] = "Basic " + base64.b64encode(":".join(login).encode()).decode()
         return _Way(fs, headers, options)
 
-    async def _send(self, method: str, url: URL, is_home: bool, headers: dict[str, str]) -> Any:
+    async def _send(self, method: str, url: URL, first: URL, headers: dict[str, str]) -> Any:
+        is_home = url is first or _is_same_origin(first, url)
         if (key := (url.scheme, url.raw_authority, is_home)) not in self._ways:
             self._ways[key] = self._new_way(url, is_home)
         way = self._ways[key]
         session = await way.fs.set_session()
         bare = url.with_user(None) if "@" in url.raw_authority else url
-        return await session.request(method, bare, headers=way.headers | headers, **way.options)
+        options = way.options if url is first else way.options | {"params": None}  # a redirect names its whole query
+        return await session.request(method, bare, headers=way.headers | headers, **options)
 
     async def _follow(self, method: str, path: str, headers: dict[str, str]) -> Any:
         """aiohttp's own redirects respell a signed URL, and take our headers wherever they lead."""
         first = url = _parse(path)
         for _ in range(_MOST_REDIRECTS + 1):
-            answer = await self._send(method, url, url is first or _is_same_origin(first, url), headers)
+            answer = await self._send(method, url, first, headers)
             if answer.status not in _REDIRECTS or "Location" not in answer.headers:
                 return answer
             answer.release()
