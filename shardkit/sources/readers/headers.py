@@ -20,11 +20,9 @@ def could_be_path(text: str) -> bool:
 
 
 def _is_row(cells: list[str]) -> bool:
-    """A title may mention a file or a web page, but not in its first cell."""
-    filled = list(filter(None, cells))
-    return (
-        any(IMAGE_NAME.search(cell.removesuffix('"]')) for cell in filled) or "://" in "".join(filled[:1]).split(" ")[0]
-    )
+    """A row has an image's name for a cell, or starts with a URL. A title may only mention one."""
+    first_word = next(filter(None, cells), "").partition(" ")[0]
+    return "://" in first_word or any(IMAGE_NAME.search(cell.removesuffix('"]')) for cell in cells)
 
 
 def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[str]], has_images: bool) -> bool:
@@ -38,17 +36,16 @@ def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[
         return not above
     if could_be_path(filled[0]) and not headings.PATH.fullmatch(filled[0]):
         return False
-    if has_images:
-        return bool(paths) or has_label
-    rows_above = [row for row in above if len(list(filter(None, row))) == len(filled)]
+    alike_above = [row for row in above if len(list(filter(None, row))) == len(filled)]
+    follows_paths = any(could_be_path(row[0]) for row in alike_above)
     if paths and has_label:
-        return not any(could_be_path(row[0]) for row in rows_above)
-    if rows_above:
-        return False
-    heads_ids = (
-        most([row[at] for row in below if at < len(row)], could_be_path) for at in ([0] if has_label else paths)
-    )
-    return bool(headings.PATH.fullmatch(filled[0])) or any(heads_ids)
+        return has_images or not follows_paths
+    if has_images:
+        return bool(paths or has_label) and not follows_paths
+    # With one usual heading and no extensions to go by, the line must come first, and head a column of ids.
+    id_columns = [0] if has_label else paths
+    heads_ids = any(most([row[at] for row in below if at < len(row)], could_be_path) for at in id_columns)
+    return not alike_above and (heads_ids or bool(headings.PATH.fullmatch(filled[0])))
 
 
 def known_header(lines: Cells, has_images: bool) -> int | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from itertools import islice, permutations
+from itertools import islice, product
 from posixpath import splitext
 
 import numpy as np
@@ -28,6 +28,8 @@ _MASK_SUFFIX = re.compile(rf"[ _.-](?:{_MASKS_WORD.pattern})(?:[_-]?[0-9]+)?$", 
 _JPEG = re.compile(r"(?i)\.jpe?g$")
 _NAMES, _PICTURES, _ROWS, _MAX_FOLDERS = 200, 3, 64, 8  # that are compared
 _MASK_VALUES = 32  # at most, where a picture has hundreds
+
+Measure = Callable[[str], tuple[tuple[int, ...], int]]  # `_size_and_values`, for one store
 
 
 def _without(word: re.Pattern[str], folder: str) -> set[str]:
@@ -89,13 +91,23 @@ def _size_and_values(store: Store, path: str) -> tuple[tuple[int, ...], int]:
     return (), 0
 
 
-def _shows_mask(image: str, mask: str, measure: Callable[[str], tuple[tuple[int, ...], int]]) -> bool:
+def _could_be_mask(path: str, measure: Measure) -> bool:
+    return names_mask(path) or (not _JPEG.search(path) and 0 < measure(path)[1] <= _MASK_VALUES)
+
+
+def _shows_mask(image: str, mask: str, measure: Measure) -> bool:
     if names_mask(mask) and not names_mask(image):
         return True
-    if _JPEG.search(mask):
+    if not _could_be_mask(mask, measure):
         return False
-    mask_size, mask_values = measure(mask)
-    return 0 < mask_values <= _MASK_VALUES < measure(image)[1] and measure(image)[0] == mask_size
+    (size, values), (mask_size, mask_values) = measure(image), measure(mask)
+    return size == mask_size and mask_values <= _MASK_VALUES < values
+
+
+def _may_hold_masks(store: Store, folder: str, measure: Measure) -> bool:
+    """Look at any few images, which spares a folder of photos from being listed whole and sorted."""
+    some = list(islice(filter(IMAGE.search, store.scan(folder)), _PICTURES))
+    return not some or any(_could_be_mask(folder + name, measure) for name in some)
 
 
 def _twins(own: dict[str, str], other: dict[str, str]) -> list[tuple[str, str]]:
@@ -112,10 +124,10 @@ def pair_by_contents(store: Store, folders: list[str]) -> tuple[str, str] | None
     """
     if len(folders) > _MAX_FOLDERS:
         return None
-    firsts = {folder: _first_images(store, folder) for folder in folders}
-    measure = cache(partial(_size_and_values, store))
-    for images, masks in permutations(folders, 2):
-        pairs = _twins(firsts[images], firsts[masks])[:_PICTURES]
+    firsts, measure = cache(partial(_first_images, store)), cache(partial(_size_and_values, store))
+    suspects = [folder for folder in folders if _may_hold_masks(store, folder, measure)]
+    for masks, images in product(suspects, folders):
+        pairs = _twins(firsts(images), firsts(masks))[:_PICTURES] if images != masks else []
         if pairs and all(_shows_mask(image, mask, measure) for image, mask in pairs):
             return images, masks
     return None

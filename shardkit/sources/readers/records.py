@@ -1,36 +1,30 @@
 """Manifests of records with named keys: JSON Lines, JSON and Parquet. Each is streamed, and takes little memory."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain, islice
-from operator import attrgetter, itemgetter
 from typing import IO, Any
 
 import msgspec
 
-from shardkit.errors import Fault, ManifestError, MissingExtra
-from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
+from shardkit.errors import ManifestError, MissingExtra
+from shardkit.names import IMAGE_EXTENSION
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings
+from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.boxes import NOT_CROPS
-from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, MAX_LINE, Lines, TextFile, whole_lines
-from shardkit.sources.readers.split_columns import SplitColumn
+from shardkit.sources.readers.record_keys import NO_KEY, MmocrKeys, RecordKeys, block_of
 
 # Numbers stay as they were typed.
 AS_TYPED: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda name: None}
 JSON = json.JSONDecoder(**AS_TYPED)
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
-Row = tuple[Any, ...]  # a path and a label, which may be anything, and the split if a key names it
-_CUTS_TRIED, _SAMPLED_WIDTH = 8, 2000
-_NO_KEY = "(no label)"
+_CUTS_TRIED = 8
 _DATA_LIST = re.compile(r'"data_list"\s*:\s*\[')
 _DETECTION = re.compile(
     r'"(?:imgToAnns|anns|annotations|categories|polygons?|b?box(?:es)?|points)"\s*:|"text(?:det|spotting)"'
@@ -38,126 +32,10 @@ _DETECTION = re.compile(
 _PAIRS = json.JSONDecoder(**AS_TYPED, object_pairs_hook=tuple)  # keeps repeated keys
 
 
-def _label(value: Any) -> str | None:
-    if isinstance(value, list) and all(re.fullmatch("[0-9]+", str(item)) for item in value):
-        return " ".join(map(str, value))
-    is_plain = type(value) in (str, int) or (type(value) is float and math.isfinite(value))
-    return str(value) if is_plain else None
-
-
-def _text(value: Any) -> str:
-    """Spell a value as the cell of a table would have it."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "" if value is None else str(value)
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(one, dict | list) for one in value))
-
-
-def _sampled(value: Any) -> str:
-    """Spell a value for the choice of columns, where a list of paths counts as its first."""
-    is_path_list = isinstance(value, list) and value and IMAGE_NAME.search(str(value[0]))
-    return _text(value[0] if is_path_list else value)[:_SAMPLED_WIDTH]
-
-
-def _refuse_other_records(name: str, record: dict[str, Any]) -> None:
-    if isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list):
-        raise ManifestError(f"{name} is Label Studio's full export. Export the project as JSON-MIN or CSV instead.")
-    for key, value in record.items():
-        is_embedded = isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
-        if is_embedded and headings.PATH.fullmatch(key.removesuffix("bytes")):
-            raise ManifestError(
-                f"{name} holds the images themselves, in {excerpt(key)}. shardkit reads images by their paths, "
-                "so save them as files, and list those."
-            )
-
-
-def _block_of(rows: Sequence[Row], numbers: Sequence[int], split: SplitColumn | None = None) -> Block:
-    block = Block.of(list(map(itemgetter(0), rows)), list(map(itemgetter(1), rows)), numbers)
-    if split:
-        split.fill(block, [_text(row[2]) if row[0] else "" for row in rows])
-    if set(map(type, chain(block.paths, block.labels))) == {str}:
-        return block.storable()
-    several = {}
-    for at, (path, value, *_) in enumerate(rows):
-        if isinstance(path, list) and set(map(type, path)) == {str}:
-            several[at] = path
-        elif not isinstance(path, str):
-            block.paths[at], block.faults[at] = str(value)[:200], Fault.BAD_ROW
-            value = ""  # it is the whole record or line
-        label = _label(value)
-        block.labels[at] = label or ""
-        if label is None:
-            block.reject(at, Fault.NO_LABEL if value is None else Fault.BAD_LABEL)
-    return block.with_several_paths(several).storable()
-
-
 def _parsed(text: str) -> Any:
     with suppress(*INVALID):
         return JSON.decode(text)
     return None
-
-
-class RecordKeys:
-    """The keys that matter, chosen from the first records."""
-
-    label_type: Any = str | int
-
-    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
-        records = [record for record in sample if isinstance(record, dict)]
-        if not records:
-            raise ManifestError(f"{name} has no rows that can be read. It needs a record for each image.")
-        if not parsing.names_columns:
-            _refuse_other_records(name, records[0])
-        keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
-        columns = [ColumnHead(key.strip(), [_sampled(record.get(key)) for record in records]) for key in keys]
-        self.choice: ColumnChoice = choose(name, columns, parsing)
-        self.keys = {"path": keys[self.choice.path], "label": _NO_KEY}
-        types: list[Any] = [("path", str), ("label", str, "")]
-        if self.choice.label is not None and parsing.labels != "none":
-            self.keys["label"], types[1] = keys[self.choice.label], ("label", self.label_type)
-        self._refuse_nested(name, records)
-        if self.choice.split:
-            self.keys["split"] = keys[self.choice.split.position]
-            types.append(("split", str | int | bool | None, None))
-        self.kind = msgspec.defstruct("Row", types, rename=self.keys, gc=False)
-
-    def _refuse_nested(self, name: str, records: list[dict[str, Any]]) -> None:
-        for what, key in self.keys.items():
-            values = [record[key] for record in records if record.get(key) is not None]
-            nested = (
-                list(filter(_is_nested, values)) if what != "label" else [one for one in values if _label(one) is None]
-            )
-            if 2 * len(nested) > len(records):
-                raise ManifestError(
-                    f"{name}: {excerpt(key)} would be the {what}, but it holds {excerpt(_text(nested[0]), 60)}, which "
-                    "is no single text or number. Save one record for each image; from pandas, with orient='records'."
-                )
-
-    def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
-        description, heading = f"{kind}, with {self.choice.description}", self.choice.label_heading
-        return RowStream(dialect, description, blocks, unit=unit, column_options=COLUMN_OPTIONS, label_heading=heading)
-
-    def _row(self, record: Any) -> Row:
-        is_row = isinstance(record, dict) and record.get(self.keys["path"])
-        return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
-
-    def _labels(self, records: list[Any]) -> list[str]:
-        return list(map(str, map(attrgetter("label"), records)))
-
-    def regular_block(self, records: list[Any], first: int) -> Block:
-        """Make rows of records that were decoded straight to `kind`."""
-        paths = list(map(attrgetter("path"), records))
-        block = Block.of(paths, self._labels(records), range(first, first + len(records)))
-        if self.choice.split:
-            self.choice.split.fill(block, list(map(_text, map(attrgetter("split"), records))))
-        return block.storable()
-
-    def block(self, records: Iterable[Any], numbers: Sequence[int]) -> Block:
-        """Make rows of records that may be anything."""
-        return _block_of(list(map(self._row, records)), numbers, self.choice.split)
 
 
 def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Parsing) -> RowStream:
@@ -188,43 +66,13 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
 
     def blocks() -> Iterator[Block]:
         first = 1
-        for batch in batches(8192, [key for key in keys.keys.values() if key != _NO_KEY]):
-            columns = ([""] * len(batch) if key == _NO_KEY else batch[key].to_pylist() for key in keys.keys.values())
+        for batch in batches(8192, [key for key in keys.keys.values() if key != NO_KEY]):
+            columns = ([""] * len(batch) if key == NO_KEY else batch[key].to_pylist() for key in keys.keys.values())
             rows = list(zip(*columns, strict=True))
-            yield _block_of(rows, range(first, first + len(rows)), keys.choice.split)
+            yield block_of(rows, range(first, first + len(rows)), keys.choice.split)
             first += len(rows)
 
     return keys.stream("parquet", "Parquet", blocks())
-
-
-class _Instance(msgspec.Struct, gc=False):
-    text: str
-
-
-class _MmocrKeys(RecordKeys):
-    """An entry's label is the text of its only instance."""
-
-    label_type = tuple[_Instance]
-
-    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
-        entries = [entry | {"img_path": "", "instances": ""} for entry in sample or [{}]]
-        super().__init__(
-            name, entries, replace(parsing, path_column="img_path", label_column="instances", labels="text")
-        )
-
-    def _row(self, record: Any) -> Row:
-        path, instances, *split = super()._row(record)
-        match instances:
-            case _ if path is None:
-                return path, instances
-            case [{"text": label}]:
-                return path, label, *split
-            case [_, _, *_]:
-                return path, {}, *split
-        return path, None, *split
-
-    def _labels(self, records: list[Any]) -> list[str]:
-        return [record.label[0].text for record in records]
 
 
 def _entries(
@@ -281,7 +129,7 @@ def _array_parser(keys: RecordKeys) -> Callable[[str, int], Block]:
 
 def _parse_pairs(text: str, first: int) -> Block:
     pairs = _PAIRS.decode(text)
-    return _block_of(pairs, range(first, first + len(pairs)))
+    return block_of(pairs, range(first, first + len(pairs)))
 
 
 def _first_entries(head: str, start: int) -> list[Any]:
@@ -328,7 +176,7 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
         labels = "text" if re.match(r'\s*\{\s*"[^"]*"\s*:\s*"', head) else None
         blocks = _entries(name, head, start, texts, _parse_pairs)
         return RowStream(dialect, "docTR's JSON: an object of paths and labels", blocks, labels, "images", unit="entry")
-    keys = (_MmocrKeys if dialect == "mmocr" else RecordKeys)(name, _first_entries(head, start), parsing)
+    keys = (MmocrKeys if dialect == "mmocr" else RecordKeys)(name, _first_entries(head, start), parsing)
     blocks = _entries(name, head, start, texts, _array_parser(keys))
     if dialect == "json":
         return keys.stream(dialect, "a JSON list", blocks)

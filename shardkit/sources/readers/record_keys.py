@@ -1,0 +1,168 @@
+"""Choose the keys of a manifest's records, and make rows of records."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import msgspec
+
+from shardkit.errors import Fault, ManifestError
+from shardkit.names import IMAGE_NAME
+from shardkit.runtime.display import excerpt
+from shardkit.schema.block import Block
+from shardkit.sources.options import Parsing
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headings
+from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
+from shardkit.sources.readers.split_columns import SplitColumn
+
+Row = tuple[Any, ...]  # a path and a label, which may be anything, and the split if a key names it
+NO_KEY = "(no label)"  # stands for the label's key with --labels none
+_SAMPLED_WIDTH = 2000
+
+
+def _label(value: Any) -> str | None:
+    if isinstance(value, list) and all(re.fullmatch("[0-9]+", str(item)) for item in value):
+        return " ".join(map(str, value))
+    is_plain = type(value) in (str, int) or (type(value) is float and math.isfinite(value))
+    return str(value) if is_plain else None
+
+
+def _text(value: Any) -> str:
+    """Spell a value as the cell of a table would have it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(one, dict | list) for one in value))
+
+
+def _sampled(value: Any) -> str:
+    """Spell a value for the choice of columns, where a list of paths counts as its first."""
+    is_path_list = isinstance(value, list) and value and IMAGE_NAME.search(str(value[0]))
+    return _text(value[0] if is_path_list else value)[:_SAMPLED_WIDTH]
+
+
+def _refuse_other_records(name: str, record: dict[str, Any]) -> None:
+    if isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list):
+        raise ManifestError(f"{name} is Label Studio's full export. Export the project as JSON-MIN or CSV instead.")
+    for key, value in record.items():
+        is_embedded = isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
+        if is_embedded and headings.PATH.fullmatch(key.removesuffix("bytes")):
+            raise ManifestError(
+                f"{name} holds the images themselves, in {excerpt(key)}. shardkit reads images by their paths, "
+                "so save them as files, and list those."
+            )
+
+
+def block_of(rows: Sequence[Row], numbers: Sequence[int], split: SplitColumn | None = None) -> Block:
+    block = Block.of(list(map(itemgetter(0), rows)), list(map(itemgetter(1), rows)), numbers)
+    if split:
+        split.fill(block, [_text(row[2]) if row[0] else "" for row in rows])
+    if set(map(type, chain(block.paths, block.labels))) == {str}:
+        return block.storable()
+    several = {}
+    for at, (path, value, *_) in enumerate(rows):
+        if isinstance(path, list) and set(map(type, path)) == {str}:
+            several[at] = path
+        elif not isinstance(path, str):
+            block.paths[at], block.faults[at] = str(value)[:200], Fault.BAD_ROW
+            value = ""  # it is the whole record or line
+        label = _label(value)
+        block.labels[at] = label or ""
+        if label is None:
+            block.reject(at, Fault.NO_LABEL if value is None else Fault.BAD_LABEL)
+    return block.with_several_paths(several).storable()
+
+
+class RecordKeys:
+    """The keys that matter, chosen from the first records."""
+
+    label_type: Any = str | int
+
+    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
+        records = [record for record in sample if isinstance(record, dict)]
+        if not records:
+            raise ManifestError(f"{name} has no rows that can be read. It needs a record for each image.")
+        if not parsing.names_columns:
+            _refuse_other_records(name, records[0])
+        keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
+        columns = [ColumnHead(key.strip(), [_sampled(record.get(key)) for record in records]) for key in keys]
+        self.choice: ColumnChoice = choose(name, columns, parsing)
+        self.keys = {"path": keys[self.choice.path], "label": NO_KEY}
+        types: list[Any] = [("path", str), ("label", str, "")]
+        if self.choice.label is not None and parsing.labels != "none":
+            self.keys["label"], types[1] = keys[self.choice.label], ("label", self.label_type)
+        self._refuse_nested(name, records)
+        if self.choice.split:
+            self.keys["split"] = keys[self.choice.split.position]
+            types.append(("split", str | int | bool | None, None))
+        self.kind = msgspec.defstruct("Row", types, rename=self.keys, gc=False)
+
+    def _refuse_nested(self, name: str, records: list[dict[str, Any]]) -> None:
+        for what, key in self.keys.items():
+            values = [record[key] for record in records if record.get(key) is not None]
+            nested = [value for value in values if _is_nested(value) or (what == "label" and _label(value) is None)]
+            if 2 * len(nested) > len(records):
+                raise ManifestError(
+                    f"{name}: {excerpt(key)} would be the {what}, but it holds {excerpt(_text(nested[0]), 60)}, which "
+                    "is no single text or number. Save one record for each image; from pandas, with orient='records'."
+                )
+
+    def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
+        description, heading = f"{kind}, with {self.choice.description}", self.choice.label_heading
+        return RowStream(dialect, description, blocks, unit=unit, column_options=COLUMN_OPTIONS, label_heading=heading)
+
+    def _row(self, record: Any) -> Row:
+        is_row = isinstance(record, dict) and record.get(self.keys["path"])
+        return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
+
+    def _labels(self, records: list[Any]) -> list[str]:
+        return list(map(str, map(attrgetter("label"), records)))
+
+    def regular_block(self, records: list[Any], first: int) -> Block:
+        """Make rows of records that were decoded straight to `kind`."""
+        paths = list(map(attrgetter("path"), records))
+        block = Block.of(paths, self._labels(records), range(first, first + len(records)))
+        if self.choice.split:
+            self.choice.split.fill(block, list(map(_text, map(attrgetter("split"), records))))
+        return block.storable()
+
+    def block(self, records: Iterable[Any], numbers: Sequence[int]) -> Block:
+        """Make rows of records that may be anything."""
+        return block_of(list(map(self._row, records)), numbers, self.choice.split)
+
+
+class _Instance(msgspec.Struct, gc=False):
+    text: str
+
+
+class MmocrKeys(RecordKeys):
+    """An entry's label is the text of its only instance."""
+
+    label_type = tuple[_Instance]
+
+    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
+        entries = [entry | {"img_path": "", "instances": ""} for entry in sample or [{}]]
+        super().__init__(
+            name, entries, replace(parsing, path_column="img_path", label_column="instances", labels="text")
+        )
+
+    def _row(self, record: Any) -> Row:
+        path, instances, *split = super()._row(record)
+        match instances:
+            case _ if path is None:
+                return path, instances
+            case [{"text": label}]:
+                return path, label, *split
+            case [_, _, *_]:
+                return path, {}, *split
+        return path, None, *split
+
+    def _labels(self, records: list[Any]) -> list[str]:
+        return [record.label[0].text for record in records]
