@@ -139,7 +139,10 @@ def _refuse_unless_classes(store: Store, top: list[str], folders: list[str], sam
     # Other files for each image, such as boxes in XML, explain a doubt but raise none.
     if doubt or mask_folders.mask_beside_image(images):
         other_labels = _other_labels(store, images, sample)
-        may_be_classes = len(folders) > 1 or (not other_labels and any("/" in path for path in images))
+        if other_labels:  # numbered folders are then the batches of a download
+            may_be_classes = len(folders) > 1 and not all(name[:-1].isdigit() for name in folders)
+        else:
+            may_be_classes = len(folders) > 1 or any("/" in path for path in images)
         advice = " If each folder in it is a class, give --dialect class-folders." if may_be_classes else ""
         raise ManifestError(f"{problem}: {other_labels or doubt}{advice}")
 
