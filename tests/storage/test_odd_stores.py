@@ -74,7 +74,7 @@ def test_a_database_that_the_caller_has_open(database, out):
     import lmdb
 
     with lmdb.open(str(database), readonly=True) as environment:
-        write(database, out, shuffle=False)
+        write(database, out, shuffle=False, workers=2)
         assert environment.stat()["entries"] == 7
     assert [label for _, label in contents(out)] == ["word1", "word2", "word3"]
 

@@ -12,6 +12,7 @@ from servers import REAL, stamps_now, stamps_read
 from shardkit.dataset.index import Index
 from shardkit.errors import DatasetError, Fault, OutputError, StorageError
 from shardkit.storage import Root, connect, connect_images
+from shardkit.storage.base import Backoff
 
 WRITABLE = ["local", "s3", "gs", "sftp"] + (["az"] if "az" in REAL else [])
 KINDS = [*WRITABLE, "http", "zip", "tar"]
@@ -79,6 +80,21 @@ def test_rows_that_are_urls_and_an_archive_in_a_bucket(place, kind):
     root = Root(connect("."), folder.options)
     assert dict(root.read([folder / "h#1", folder / "gone"])) == {0: b"one", 1: Fault.MISSING}
     assert connect_images(folder / "data.zip", folder.options).get("a") == b"member"
+
+
+@pytest.mark.skipif(not REAL, reason="the stand-ins take any key")
+@pytest.mark.parametrize(("kind", "cause"), [("s3", "SignatureDoesNotMatch"), ("az", "Authorization|Authentication")])
+def test_a_wrong_key_fails_at_once(place, kind, cause, monkeypatch):
+    monkeypatch.setattr(Backoff, "wait", lambda *_: pytest.fail("it waited"))
+    folder = place(kind, {"a": b"a"})
+    if kind == "s3":
+        wrong = {"key": "testing", "secret": "wrong"}
+    else:
+        wrong = {"connection_string": folder.options["connection_string"].replace("AccountKey=", "AccountKey=AAAA")}
+    store = connect(folder.url, folder.options | wrong)
+    for call in lambda: store.get("a"), lambda: store.put("b", b"b"), store.list:
+        with pytest.raises(StorageError, match=cause):
+            call()
 
 
 @pytest.mark.slow
