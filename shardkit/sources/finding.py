@@ -8,20 +8,20 @@ from shardkit.errors import ManifestError, UsageError
 from shardkit.names import IMAGE_NAME, is_training_name, split_named
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import FOLDER_DIALECTS, Parsing
-from shardkit.sources.readers import folders
+from shardkit.sources.readers.folders import lists_among
+from shardkit.sources.readers.mask_folders import mask_pairs
+from shardkit.sources.readers.walking import HIDDEN, walk
 from shardkit.sources.splits import Part, SplitChoice, distinct, named_by_paths, no_such_split
-from shardkit.storage import PRIVATE, Location, StorageOptions, Store
+from shardkit.storage import Location, StorageOptions, Store
 
 _SAMPLE = 5000
 
 
 def _first_files(home: Store, folder: str) -> list[str]:
-    return list(islice(folders.walk(home, folder), _SAMPLE))
+    return list(islice(walk(home, folder), _SAMPLE))
 
 
 def _holds_samples(home: Store, folder: str) -> bool:
-    if home.list(folder + PRIVATE):  # a dataset, such as the OUT of this very run
-        return False
     files = _first_files(home, folder)
     if split_named(folder):
         return bool(files)
@@ -31,15 +31,15 @@ def _holds_samples(home: Store, folder: str) -> bool:
 def _own_list(home: Store, folder: str) -> str:
     """Return the name of a folder's one list, as in train/labels.csv, unless it has folders that may be classes."""
     names = [name for name in home.scan(folder) if not IMAGE_NAME.search(name)]
-    lists = folders.lists_among(names)
+    lists = lists_among(names)
     return lists[0] if len(lists) == 1 and sum(name.endswith("/") for name in names) < 2 else ""
 
 
 def _split_folders(manifest: Manifest) -> list[str]:
     """Return the folders that are a manifest each, or their lists. There are none if the whole reads as one."""
     home, dialect = manifest.home, manifest.parsing.dialect
-    inside = [name for name in manifest.top if name.endswith("/") and not name.startswith(".")]
-    if manifest.has_loose_images or not any(map(split_named, inside)) or folders.mask_pairs(manifest.top):
+    inside = [name for name in manifest.top if name.endswith("/") and not name.startswith(HIDDEN)]
+    if manifest.has_loose_images or not any(map(split_named, inside)) or mask_pairs(manifest.top):
         return []
     inside = [name for name in inside if _holds_samples(home, name)]
     named = list(filter(split_named, inside))
@@ -57,7 +57,7 @@ def _parts_of(manifest: Manifest) -> list[str]:
     """Return the names in a folder that stand for its splits."""
     if not manifest.is_walked:
         return []
-    lists = folders.lists_among([name for name in manifest.top if not name.endswith("/")])
+    lists = lists_among([name for name in manifest.top if not name.endswith("/")])
     if lists and manifest.parsing.dialect not in FOLDER_DIALECTS:
         named = list(map(split_named, lists))
         return lists if all(named) and len(distinct(named)) > 1 else []

@@ -15,9 +15,7 @@ _Image = tuple[str, int]  # a path, and the hash of what its query hides
 class Fixes:
     """New labels by path. Each must name exactly one stored image."""
 
-    def __init__(
-        self, name: str, blocks: Iterator[Block], root: str | None = None, drop_prefix: str | None = None
-    ) -> None:
+    def __init__(self, name: str, blocks: Iterator[Block], root: str | None, drop_prefix: str | None) -> None:
         """Without a `root`, a relative path starts from the root that its image was written with."""
         self._name = name
         self._labels: dict[_Image, tuple[str, int]] = {}  # each with its line

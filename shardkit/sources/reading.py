@@ -3,21 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 
 from shardkit.dataset.paths import file_names
-from shardkit.errors import Fault, ManifestError, UsageError
+from shardkit.errors import Fault, ManifestError
 from shardkit.redaction import redact
 from shardkit.runtime.display import counted, excerpt
-from shardkit.runtime.validation import Location
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, LabelStats
+from shardkit.schema.field import LabelStats
 from shardkit.sources.charsets import Lexicon
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.options import Parsing
-from shardkit.sources.readers.stored import Fixes
 from shardkit.sources.roots import count_present
 from shardkit.sources.separators import join_characters
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
@@ -141,15 +137,3 @@ class ManifestReader:
             self.remarks.append(f"{spaces} at the start or end of a label, kept as typed; --strip-labels removes them")
         if repeats:
             self.remarks.append(f"a label with several paths is a row for each: {counted(repeats, 'row')} more")
-
-
-def relabel(manifests: list[Manifest], location: Location, options: LabelOptions) -> None:
-    """Let a dataset take new labels from a list. The options for parsing that it was given are that list's."""
-    manifest, dataset = manifests[0], manifests[0].dataset
-    if len(manifests) > 1 or not dataset or isinstance(dataset.index.schema.label, FileField):
-        raise UsageError("--relabel mends the text or class labels of one shardkit dataset, given as the source")
-    parsing = manifest.parsing
-    manifest.parsing = Parsing(labels=parsing.labels if parsing.labels == "class-names" else None)
-    labels = parsing.labels or (None if parsing.lexicon else dataset.index.schema.label.type_name)
-    fixes = Manifest(location, replace(parsing, labels=labels), manifest.storage_options)
-    dataset.fixes = Fixes(fixes.name, iter(ManifestReader(fixes, options)))

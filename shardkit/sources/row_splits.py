@@ -13,7 +13,7 @@ from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt
 from shardkit.runtime.validation import check_split
 from shardkit.schema.block import Block
-from shardkit.sources.manifest import Manifest
+from shardkit.sources.sniffing import Description
 from shardkit.sources.splits import FolderSplits, Part, distinct, folder_splits, where_they_differ
 
 MAX_SPLITS = 100
@@ -24,8 +24,8 @@ _MAY_HAVE_A_WORD = re.compile("train|val|dev|test|out")
 class RowSplits:
     """Notes each row's part, in two bytes. Part 0 has the lines that do not parse, and so name nothing."""
 
-    def __init__(self, manifest: Manifest, dialect: str) -> None:
-        self._manifest, self._dialect = manifest, dialect
+    def __init__(self, description: Description) -> None:
+        self._manifest, self._description = description.manifest, description
         self._has_column = False
         self._numbers: dict[str | FolderSplits, int] = {}  # of the parts, by a column's value or by their folders
         self._examples: list[str] = []  # for each of those, the value or the first folder
@@ -46,7 +46,7 @@ class RowSplits:
     def _of_folders(self, paths: list[str]) -> list[int]:
         """Return each row's part, or just one if that is the same for all."""
         folders = list(map(itemgetter(0), map(str.rpartition, file_names(paths), repeat("/"))))
-        if self._dialect == "class-folders":  # the top one is the class, even if it is called "train"
+        if self._description.dialect == "class-folders":  # the top one is the class, even if it is called "train"
             folders = [folder.partition("/")[2] for folder in folders]
         numbers = dict.fromkeys(folders, 0)
         if not _MAY_HAVE_A_WORD.search("\n".join(numbers).lower()):
@@ -95,7 +95,7 @@ class RowSplits:
             if not manifest.splits.only:
                 raise ManifestError(
                     f"{manifest.name}: {excerpt(unusual[0])} in the split column is no usual name of a split. "
-                    "Give --split-column split (or the column's other heading) to have a split for each value, "
+                    f"Give {self._description.split_option} to have a split for each value, "
                     "or --ignore-splits to put all rows in one."
                 )
         named = [self._split_of_value(value) if value else None for value in self._examples]

@@ -52,6 +52,7 @@ class Description(NamedTuple):
     label_kind: str  # one of `LABELS`
     is_text_by_default: bool  # nothing spoke for it, so labels that all turn out to be numbers are refused
     first_label: str  # with its line, for messages
+    split_option: str  # as in `RowStream`
     remarks: tuple[str, ...]
 
     @property
@@ -169,4 +170,7 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
             f"Leave it out{as_text}."
         )
     told = (f"read as {stream.description}", *remarks)
-    return Description(manifest, stream.dialect, root, drop_prefix, kind, is_default, example, told), stream
+    description = Description(
+        manifest, stream.dialect, root, drop_prefix, kind, is_default, example, stream.split_option, told
+    )
+    return description, stream

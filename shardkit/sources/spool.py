@@ -42,7 +42,7 @@ class SpooledManifest:
     def __init__(self, reader: ManifestReader, position: int, first_row: int, table_start: int) -> None:
         self.description, self.manifest, self.stats = reader.description, reader.description.manifest, reader.stats
         self.positions, self.table_start = range(position, position), table_start
-        self.row_splits = RowSplits(self.manifest, self.description.dialect)
+        self.row_splits = RowSplits(self.description)
         self.first_row = first_row  # its number in the dataset, counted from the run's first
 
     @property
@@ -106,7 +106,7 @@ class Spool(ExitStack):
                     )
                 if len(self) > _LARGE:
                     when_large()
-        spooled.sha256, spooled.titles, spooled.remarks = reader.sha256, getattr(reader, "titles", 0), reader.remarks
+        spooled.sha256, spooled.titles, spooled.remarks = reader.sha256, reader.titles, reader.remarks
         remark(f"{manifest.name}: " + "\n  ".join(reader.remarks), quiet)
 
     def _write(self, spooled: SpooledManifest, block: Block) -> None:

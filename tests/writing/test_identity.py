@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import shardkit
-from shardkit.dataset.index import Index
 from helpers import Crash, contents, crashing, encoded, lay, make_corpus, pixels, run, splits, tree, web_site, write
+from shardkit.dataset.index import Index
 from shardkit.errors import OutputError, TooManyRejects, UsageError
 from shardkit.storage import LocalStore
 from shardkit.writing import gather, schedule

@@ -25,3 +25,4 @@ class RowStream(NamedTuple):
     titles: Mapping[int, str] = MappingProxyType({})  # the lines that are no rows, by number; whole when blocks run out
     column_options: Sequence[str] = ()  # those of `COLUMN_OPTIONS` that the reader goes by
     label_heading: str = ""
+    split_option: str = ""  # that names the column of splits, if there is one

@@ -19,6 +19,7 @@ class ColumnChoice(NamedTuple):
     label: int | None  # None with --labels none, where no column is plainly the label
     split: SplitColumn | None
     label_heading: str
+    split_option: str
     description: str
 
 
@@ -193,4 +194,6 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
     if ignored := [at for at in others if at != label]:
         description += f"; not used: {columns.titles(ignored)}"
     split_column = None if split is None else SplitColumn(split, heads[split].heading)
-    return ColumnChoice(path, label, split_column, "" if label is None else heads[label].heading, description)
+    label_heading = "" if label is None else heads[label].heading
+    split_option = "" if split is None else columns.option("split", split)
+    return ColumnChoice(path, label, split_column, label_heading, split_option, description)

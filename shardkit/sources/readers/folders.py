@@ -14,8 +14,8 @@ from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream, mask_folders
 from shardkit.sources.readers.lines import MAX_LINE, decode_whole, most
-from shardkit.sources.readers.mask_folders import LIST_THE_PAIRS, mask_pairs as mask_pairs
-from shardkit.sources.readers.walking import HIDDEN, IMAGE, ImageRows, is_dataset, walk as walk
+from shardkit.sources.readers.mask_folders import LIST_THE_PAIRS, mask_pairs
+from shardkit.sources.readers.walking import HIDDEN, IMAGE, ImageRows, is_dataset, walk
 from shardkit.storage import Root, Store
 
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")

@@ -115,8 +115,16 @@ class RecordKeys:
                 )
 
     def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
-        description, heading = f"{kind}, with {self.choice.description}", self.choice.label_heading
-        return RowStream(dialect, description, blocks, unit=unit, column_options=COLUMN_OPTIONS, label_heading=heading)
+        description = f"{kind}, with {self.choice.description}"
+        return RowStream(
+            dialect,
+            description,
+            blocks,
+            unit=unit,
+            column_options=COLUMN_OPTIONS,
+            label_heading=self.choice.label_heading,
+            split_option=self.choice.split_option,
+        )
 
     def _row(self, record: Any) -> Row:
         is_row = isinstance(record, dict) and record.get(self.keys["path"])

@@ -108,4 +108,5 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
         titles=titles,
         column_options=COLUMN_OPTIONS,
         label_heading=choice.label_heading,
+        split_option=choice.split_option,
     )

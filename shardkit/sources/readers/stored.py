@@ -11,7 +11,7 @@ from shardkit.dataset.shards import ShardReader
 from shardkit.images.checking import CHECK_VERSION
 from shardkit.runtime.display import counted
 from shardkit.schema.block import Block
-from shardkit.sources.fixes import Fixes as Fixes
+from shardkit.sources.fixes import Fixes
 from shardkit.sources.readers import RowStream
 from shardkit.sources.splits import SplitChoice
 from shardkit.storage import Store

@@ -115,4 +115,5 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         titles=titles,
         column_options=COLUMN_OPTIONS,
         label_heading=choice.label_heading,
+        split_option=choice.split_option,
     )
