@@ -42,7 +42,7 @@ fi
 resolution=$([ "$1" = oldest ] && echo lowest-direct || echo highest)
 "$2" -m venv --system-site-packages env
 export VIRTUAL_ENV=$work/env
-uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,http,sftp,dask,lmdb,parquet,tensorflow]'
+uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,azure,http,sftp,dask,lmdb,parquet,tensorflow]'
 uv pip freeze --quiet --exclude-editable >pins.txt
 uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' \
   mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset

@@ -106,7 +106,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
     result = getattr(shardkit, command)(**arguments)
     if as_json:
         _show([json_line(asdict(result)), "\n"])
-    elif command != "write" or not arguments.get("quiet") or result.rejected or result.overlaps:
+    elif command != "write" or not arguments.get("quiet") or result.has_warnings:
         _show([safe_lines(str(result)), "\n"])
     return 0 if getattr(result, "ok", True) else 1
 

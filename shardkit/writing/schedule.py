@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.dataset.paths import file_names
+from shardkit.errors import Fault
 from shardkit.formats.framing import shard_format
 from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array, scattered
@@ -68,10 +69,12 @@ class Trial:
             fetcher.known_good = sorted(set(file_names(good_paths, fetcher.drop_prefix)))
             if len(bad) and not good_paths:
                 has_tried_all = len(bad) >= is_chosen[spooled.positions.start : spooled.positions.stop].sum()
-                hopeless.append((bad[is_chosen[bad["position"]]], has_tried_all))
+                hopeless.append((bad[is_chosen[bad["position"]]], has_tried_all, fetcher))
         # With no good file, a missing one cannot be told from an outage.
-        for bad, has_tried_all in hopeless:
+        for bad, has_tried_all, fetcher in hopeless:
             if not has_tried_all or not self.formats:
+                for _, refused in spool.select(bad["position"][bad["fault"] == Fault.REFUSED][:1].astype(np.int64)):
+                    fetcher.root.raise_refusal(fetcher.names(refused)[0])
                 raise too_many(spool, bad, None)
         self.seconds_per_row = (time.process_time() - started) / max(tried, 1)
 
