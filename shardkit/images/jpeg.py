@@ -19,7 +19,7 @@ import simplejpeg
 from shardkit.errors import BadImage, Fault
 from shardkit.images import exif
 from shardkit.images.common import JPEG, OTHER, SHAPE, Checked, check_memory, check_pixels, is_out_of_memory
-from shardkit.runtime.arrays import Array, bounds, lengths, pick
+from shardkit.runtime.arrays import Array, as_slice, bounds, lengths, pick
 
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
 BASELINE, EXTENDED, PROGRESSIVE = 0xC0, 0xC1, 0xC2  # the kinds of frame that every reader decodes
@@ -268,5 +268,5 @@ def ordinary_shapes(files: Sequence[bytes]) -> Array:
     """
     shapes = _ordinary(files)
     positions = np.flatnonzero(shapes["format"] == JPEG)
-    shapes["format"][positions[_complained_of(pick(files, positions.tolist()))]] = OTHER
+    shapes["format"][positions[_complained_of(pick(files, as_slice(positions) or positions.tolist()))]] = OTHER
     return shapes

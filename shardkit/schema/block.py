@@ -11,7 +11,7 @@ import numpy as np
 
 from shardkit.errors import Fault
 from shardkit.images.common import SHAPE, SHAPE_COLUMNS
-from shardkit.runtime.arrays import Array, bounds, code_points, lengths, pick, take_spans
+from shardkit.runtime.arrays import Array, as_slice, bounds, code_points, lengths, pick, take_spans
 
 _FEW = 64  # texts, which a loop decodes sooner than NumPy has started
 
@@ -89,9 +89,9 @@ class Block:
         return self._encoded[name]
 
     def take(self, positions: Array) -> "Block":
-        listed = positions.tolist()
-        cells = {name: pick(column, listed) for name, column in self.cells.items()}
-        files = {name: pick(column, listed) for name, column in self.files.items()}
+        wanted = as_slice(positions) or positions.tolist()
+        cells = {name: pick(column, wanted) for name, column in self.cells.items()}
+        files = {name: pick(column, wanted) for name, column in self.files.items()}
         return Block(cells, {name: column[positions] for name, column in self.numbers.items()}, files)
 
     def where(self, is_wanted: Array) -> "Block":

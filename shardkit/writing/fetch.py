@@ -11,7 +11,7 @@ from shardkit.images import jpeg
 from shardkit.images.checking import fault_of
 from shardkit.images.common import OTHER, RAW, SHAPE, SHAPE_COLUMNS
 from shardkit.images.recipe import Recipe
-from shardkit.runtime.arrays import Array, interleaved, pick, scramble
+from shardkit.runtime.arrays import Array, as_slice, interleaved, pick, scramble
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.sniffing import Description
@@ -115,9 +115,12 @@ class FileFetcher:
         whole = block.take(rows)
         here_by_row[rows] = 0
         for column, name in enumerate(self.schema.files):
-            places = (rows * width + column).tolist()
-            whole.files[name] = pick(files, places)
-            for place in places:
+            places = rows * width + column
+            if neighbours := as_slice(places):
+                whole.files[name], files[neighbours] = files[neighbours], [b""] * len(places)
+                continue
+            whole.files[name] = pick(files, places.tolist())
+            for place in places.tolist():
                 files[place] = b""
         whole.numbers["fault"] = faults_by_row[rows, 0]
         whole.numbers["stamp"] = row_stamps(stamps.reshape(-1, width)[rows])

@@ -15,7 +15,6 @@ import numpy as np
 import webencodings
 
 from shardkit.errors import ManifestError
-from shardkit.formats.foreign import format_of
 from shardkit.names import GZIP_START, IMAGE_EXTENSION
 
 MAX_LINE = 1_000_000
@@ -102,8 +101,11 @@ class TextFile:
 
 
 def _refuse_other_formats(name: str, start: bytes) -> None:
-    if format_of(start):
-        raise ManifestError(f"{name} is a shard already. Run `shardkit index` on its folder, which makes a dataset.")
+    if b"\0" in start:  # as no list in UTF-8 has, so those need not load the readers of shards
+        from shardkit.formats.foreign import format_of
+
+        if format_of(start):
+            raise ManifestError(f"{name} is a shard already. Run `shardkit index` on its folder to make a dataset.")
     for signatures, what in _NO_LISTS.items():
         if start.startswith(signatures):
             raise ManifestError(f"{name} is {what}.")
