@@ -8,7 +8,7 @@ import hashlib
 import re
 from urllib.parse import unquote
 
-from shardkit.names import IMAGE_NAME
+from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
 
 SECRET_NAME = re.compile(r"sig|token|key|secret|cred|auth|pass|pwd|session|policy|expires|cookie|^x-", re.I)
 # These surely prove who asks, and say nothing of which image is meant. The short ones are Azure's.
@@ -30,6 +30,10 @@ _USER = re.compile(
 _CONTAINER = re.compile(r"(?i)(?:abfs|wasb)s?://[a-z0-9$-]+@")  # Azure names it where others name a user
 _QUERY = re.compile(r"((?:https?|az|abfss?|wasbs?)://[^?#]*)(?:\?|#(?=[^#]*=))(.*)", re.I | re.S)
 _URL = re.compile(r"\b\w{1,16}:(?:[/\\]|[^\s/@'\"<>]{1,200}@)[^\s'\"<>]+")
+# In a message, a query is known by its own form: its URL may lack the scheme, or have a space or a quote before it.
+_ANY_QUERY = re.compile(rf"({IMAGE_EXTENSION}(?=\?)|(?=\?[\w.%~&-]+=))\?([^\s'\"<>]+)")
+_PATH_PARAMETER = re.compile(r";([\w.-]{1,64})=[^;/?#&\s'\"<>]*")  # as in a.png;jsessionid=1F
+_SESSION = re.compile(r"(?i).*sess(?:ion)?[-_]?(?:id|key)?|sid")
 _DIGEST = re.compile("~[0-9a-f]{16}")
 
 
@@ -48,9 +52,24 @@ def _is_public(parameter: str) -> bool:
         return False
     if IMAGE_NAME.search(value):  # which may be a URL of its own, behind a proxy
         inner = unquote(value)
-        return "?" not in inner and _without_user(inner) == inner
+        return "?" not in inner and without_path_secrets(_without_user(inner)) == inner
     # Every CDN has its own name for a signature, but none is short.
     return len(value or name) < (16 if value.isdigit() else 8)
+
+
+def _public_query(query: str) -> str:
+    """Return what may be shown of a query, with its question mark."""
+    kept = list(filter(_is_public, query.split("&")))
+    return "?" + "&".join(kept) if kept else ""
+
+
+def without_path_secrets(text: str) -> str:
+    """Take out each `;name=value` that proves who asks."""
+    if ";" not in text:
+        return text
+    return _PATH_PARAMETER.sub(
+        lambda found: "" if _SESSION.fullmatch(found[1]) or _CREDENTIAL.fullmatch(found[1]) else found[0], text
+    )
 
 
 def _without_user(url: str) -> str:
@@ -67,10 +86,10 @@ def redact(location: str) -> str:
         return location
     plain = _plainly_spelled(location)
     shown = _without_user(plain)
-    if found := _QUERY.search(shown):
-        parameters = found[2].split("&")
-        if (kept := list(filter(_is_public, parameters))) != parameters:
-            shown = shown[: found.end(1)] + ("?" if kept else "") + "&".join(kept)
+    if ";" in shown and re.search("(?i)https?://", shown):  # elsewhere it is part of a file's name
+        shown = without_path_secrets(shown)
+    if (found := _QUERY.search(shown)) and (query := _public_query(found[2])) != f"?{found[2]}":
+        shown = shown[: found.end(1)] + query
     return location if shown == plain else shown
 
 
@@ -103,8 +122,9 @@ def hidden_query(location: str) -> str:
 
 
 def redact_within(message: str) -> str:
-    """Redact each URL in a longer text."""
-    return _URL.sub(lambda found: redact(found[0]), message)
+    """Redact each URL in a longer text, and all that looks like the query of one."""
+    message = without_path_secrets(_URL.sub(lambda found: redact(found[0]), message))
+    return _ANY_QUERY.sub(lambda found: found[1] + _public_query(found[2]), message) if "?" in message else message
 
 
 def redact_line(line: str) -> str:

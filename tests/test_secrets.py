@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 import shardkit
 from helpers import contents, lay, run, tree, web_site, write
 from shardkit.errors import ShardkitError
-from shardkit.redaction import redact, redact_image, redact_line
+from shardkit.redaction import redact, redact_image, redact_line, redact_within
 from shardkit.runtime.display import logger
 
 SPELLINGS = {
@@ -40,6 +40,9 @@ def test_a_url_that_is_cut_anywhere_loses_its_secret(url, spell, length):
     [
         ("bob:SECRET@host:/data/a.jpg", "host:/data/a.jpg"),
         ("https://h/a.jpg#access_token=SECRET", "https://h/a.jpg"),
+        ("https://h/a.jpg;jsessionid=SECRET?v=1", "https://h/a.jpg?v=1"),
+        ("https://h/a;v=2;token=SECRET/b.jpg", "https://h/a;v=2/b.jpg"),
+        *((plain, plain) for plain in ["a.jpg?token=1", "C:/a;sid=1.jpg", "s3://b/a;sid=1.jpg"]),
         ("az://crops/a.jpg?sv=1&sig=SECRET", "az://crops/a.jpg?sv=1"),
         *(
             (plain, plain)
@@ -80,3 +83,19 @@ def test_a_dropped_prefix_and_windows_urls_keep_no_password(corpus, tmp_path, ou
         write(corpus.listing(manifest, [(spelled, "x")]), out, split="val")
     assert contents(out, "val") == [(f"{url}/a.jpg", "x")]
     assert "SECRET" not in repr(tree(out))
+
+
+@pytest.mark.parametrize("path", ["//h/a.png", "h:80/a.png", "a.png", "get", "http://h/it's.png", "http://h/a b.png"])
+@pytest.mark.parametrize("secret", ["?token=SECRET", "?flag&sig=SECRET", ";jsessionid=SECRET"])
+def test_a_message_loses_the_secret_of_any_path(path, secret):
+    kept = "?flag" if "flag" in secret else ""
+    assert redact_within(f"is '{path}{secret}' there? No") == f"is '{path}{kept}' there? No"
+
+
+def test_a_path_with_no_scheme_is_stored_as_it_is_and_rejected_without_its_query(tmp_path, out):
+    lay(tmp_path, {"a?key=1.png": None})
+    missing = "".join(f"{start}b.png?token=SECRET\tx\n" for start in ("", "//127.0.0.1:9/", "127.0.0.1:9/"))
+    manifest = lay(tmp_path, {"m.txt": "a?key=1.png\tx\n" + missing}) / "m.txt"
+    said = run("write", manifest, out, "--max-bad", 3)
+    assert contents(out) == [("a?key=1.png", "x")]
+    assert "SECRET" not in repr([said, tree(out)])
