@@ -4,6 +4,8 @@ import re
 
 IMAGE_EXTENSION = r"\.(?i:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|mpo)"
 IMAGE_NAME = re.compile(rf"{IMAGE_EXTENSION}(?:\?\S*)?$")
+# A URL may go on after the extension, as in /get?file=1.png&w=200 or /1.png;v=2, but not with a list's next cell.
+IMAGE_PATH = re.compile(rf"{IMAGE_NAME.pattern}|^\w+://\S*{IMAGE_EXTENSION}\b(?!,)(?:[^\s;|]|;[\w.-]+=)*+$")
 GZIP_START = b"\x1f\x8b"
 
 # The words that name a split, and whether it is for training. docs/writing.md publishes them.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
-from shardkit.names import IMAGE_NAME
+from shardkit.names import IMAGE_PATH
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.charsets import Charset
@@ -61,7 +61,7 @@ class FirstRows:
             )
 
     def _are_masks(self) -> bool:
-        if not most(self._labels, lambda label: IMAGE_NAME.search(label.strip())):
+        if not most(self._labels, lambda label: IMAGE_PATH.search(label.strip())):
             return False
         paths, labels = a_few(self._good.paths), [label.strip() for label in a_few(self._good.labels)]
         # Where the images are missing too, the root is what is wrong.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
-from shardkit.names import IMAGE_NAME
+from shardkit.names import IMAGE_NAME, IMAGE_PATH
 from shardkit.runtime.display import excerpt, printable
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import boxes, headings
@@ -33,7 +33,7 @@ class ColumnHead(NamedTuple):
 
     @property
     def names_images(self) -> bool:
-        return most(self.filled, IMAGE_NAME.search)
+        return most(self.filled, IMAGE_PATH.search)
 
 
 class _Columns:
@@ -90,8 +90,10 @@ class _Columns:
     def path_candidates(self, among: list[int]) -> list[int]:
         images = [at for at in among if self.heads[at].names_images]
         unmasked = [at for at in images if not headings.MASK.search(self.heads[at].heading)] or images
+        if unmasked and self.has_header:  # a file's name says more than a link that only mentions one
+            return [at for at in unmasked if most(self.heads[at].filled, IMAGE_NAME.search)] or unmasked
         if unmasked:
-            return unmasked if self.has_header else unmasked[:1]  # without headings, an image comes before its mask
+            return unmasked[:1]  # without headings, an image comes before its mask
         return self.headed(headings.PATH, among) or (among[:1] if len(among) <= 2 else among)
 
     def label_candidates(self, among: list[int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import re
 
-from shardkit.names import IMAGE_EXTENSION, IMAGE_NAME
+from shardkit.names import IMAGE_EXTENSION, IMAGE_PATH
 from shardkit.sources.readers import headings
 from shardkit.sources.readers.lines import Head, most
 from shardkit.sources.readers.patterns import Pattern
@@ -22,7 +22,7 @@ def could_be_path(text: str) -> bool:
 def _is_row(cells: list[str]) -> bool:
     """A row has an image's name for a cell, or starts with a URL. A title may only mention one."""
     first_word = next(filter(None, cells), "").partition(" ")[0]
-    return "://" in first_word or any(IMAGE_NAME.search(cell.removesuffix('"]')) for cell in cells)
+    return "://" in first_word or any(IMAGE_PATH.search(cell.removesuffix('"]')) for cell in cells)
 
 
 def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[str]], has_images: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from shardkit.errors import Fault, ManifestError
-from shardkit.names import IMAGE_NAME
+from shardkit.names import IMAGE_PATH
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
@@ -44,7 +44,7 @@ def _is_nested(value: Any) -> bool:
 
 def _sampled(value: Any) -> str:
     """Spell a value for the choice of columns, where a list of paths counts as its first."""
-    is_path_list = isinstance(value, list) and value and IMAGE_NAME.search(str(value[0]))
+    is_path_list = isinstance(value, list) and value and IMAGE_PATH.search(str(value[0]))
     return _text(value[0] if is_path_list else value)[:_SAMPLED_WIDTH]
 
 

@@ -9,7 +9,9 @@ from functools import partial
 from itertools import islice, zip_longest
 
 from shardkit.errors import ManifestError
-from shardkit.names import IMAGE_NAME
+from shardkit.names import IMAGE_NAME, IMAGE_PATH
+from shardkit.redaction import without_path_secrets
+from shardkit.runtime.display import excerpt
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headers
 from shardkit.sources.readers.columns import ColumnHead, choose
@@ -18,6 +20,7 @@ from shardkit.sources.readers.quoting import Layout, QuoteEvidence, Table, whole
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _MAX_COLUMNS = 1000
+_BARE_URL = re.compile(r'(?:^|;) *(\w+://[^\s"]*)')
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -31,19 +34,28 @@ def separator_of(head: Head, among: str) -> str | None:
     lines = head.with_image or list(head.by_number.values())
 
     def is_split(line: str, separator: str) -> bool:
+        if separator == ";" and _BARE_URL.search(line):
+            line = without_path_secrets(line)
         cells = [cell.strip().removesuffix('"]') for cell in _cells(line, separator)]
-        return len(cells) > 1 and (not head.with_image or any(map(IMAGE_NAME.search, cells)))
+        return len(cells) > 1 and (not head.with_image or any(map(IMAGE_PATH.search, cells)))
 
-    return next((one for one in among if most(lines, partial(is_split, separator=one))), None)
+    fitting = [one for one in among if most(lines, partial(is_split, separator=one))]
+    if len(fitting) > 1:  # a URL may hold one of them, and a header does not
+        fitting = [one for one in fitting if _has_header(head, one)] or fitting
+    return fitting[0] if fitting else None
 
 
 def _head_cells(head: Head, separator: str) -> headers.Cells:
     return {number: [cell.strip() for cell in _cells(line, separator)] for number, line in head.by_number.items()}
 
 
+def _has_header(head: Head, separator: str) -> bool:
+    return bool(headers.known_header(_head_cells(head, separator), bool(head.with_image)))
+
+
 def has_known_header(head: Head) -> bool:
     separator = separator_of(head, "".join(SEPARATORS))
-    return bool(separator and headers.known_header(_head_cells(head, separator), bool(head.with_image)))
+    return bool(separator and _has_header(head, separator))
 
 
 def _width(rows: list[list[str]], header: list[str], separator: str, parsing: Parsing) -> int:
@@ -72,6 +84,27 @@ def _with_paddle_label(columns: list[ColumnHead], parsing: Parsing) -> Parsing:
     return parsing
 
 
+def _refuse_cut_urls(name: str, lines: list[str], separator: str, may_be_spaced: bool) -> None:
+    """Refuse a separator that may be part of the URLs."""
+    urls = [found[1] for found in map(_BARE_URL.search, lines) if found]
+    if separator == ";" and (cut := [url for url in urls if without_path_secrets(url) != url]):
+        raise ManifestError(
+            f"{name}: semicolons separate its cells, and {excerpt(cut[0])} has one of its own, before a secret. "
+            "Put the URLs in quotes, or separate the cells by tabs."
+        )
+
+    def ends_either_way(line: str) -> bool:
+        word, space, _ = line.partition(" ")
+        is_url = IMAGE_PATH.search(word) and not word.endswith(separator)
+        return bool(space and is_url and separator in word and not IMAGE_NAME.search(word.partition(separator)[0]))
+
+    if may_be_spaced and all(map(ends_either_way, lines)):
+        raise ManifestError(
+            f"{name}: in {excerpt(lines[0])}, the URL could end at the {SEPARATORS[separator]} or at the space. "
+            "Give --dialect csv for the first, or --dialect space for the second."
+        )
+
+
 def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowStream:
     name = file.name
     is_quoted = parsing.dialect in ("tsv", "csv") if parsing.dialect else None
@@ -82,6 +115,7 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
     lines = [line for line in head.since(start) if line != header_line]
     if not lines:
         raise ManifestError(f"{name} has no rows below its header. It needs a line per image.")
+    _refuse_cut_urls(name, lines, separator, may_be_spaced=not (header or parsing.dialect or parsing.names_columns))
     rows = [line.split(separator) if is_quoted is False else _cells(line, separator) for line in lines]
     width = _width(rows, header, separator, parsing)
     if width > _MAX_COLUMNS:
