@@ -57,3 +57,21 @@ def test_a_session_is_never_taken_for_a_cell(parse):
     with pytest.raises(ManifestError, match="in quotes") as refusal:
         parse("url;text\nhttp://h/1.png;jsessionid=SECRET;a\n")
     assert "SECRET" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+@pytest.mark.parametrize("second", ["file,score,text", "text,file,score", "File,Score,Text", '"file","score","text"'])
+def test_a_second_header_in_another_order_is_refused(parse, separator, second):
+    text = "file,text,score\n" + "1.png,a,9\n" * 300 + f"{second}\n2.png,9,b\n"
+    with pytest.raises(ManifestError, match=r"line 302: .* second header"):
+        parse(text.replace(",", separator))
+
+
+def test_a_second_header_with_more_columns_is_refused(parse):
+    with pytest.raises(ManifestError, match=r"line 3: .* second header"):
+        parse("file,text\n1.png,a\nfile,writer,text\n2.png,ada,b\n")
+
+
+def test_a_second_header_may_rename_a_column_that_is_not_used(parse):
+    rows = parse("file,text,writer\n1.png,file,text\nfile,text,author\n2.png,b,ada\n")
+    assert (rows[0], rows[-1]) == (("1.png", "file"), ("2.png", "b"))

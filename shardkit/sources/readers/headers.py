@@ -1,10 +1,15 @@
 """Tell the title and the header of a list from its first rows. In doubt a line is a row, and so is accounted for."""
 
 import re
+from typing import NamedTuple
 
+from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_EXTENSION, IMAGE_PATH
+from shardkit.runtime.display import excerpt
+from shardkit.schema.block import Block
 from shardkit.sources.readers import headings
-from shardkit.sources.readers.lines import Head, most
+from shardkit.sources.readers.columns import ColumnChoice
+from shardkit.sources.readers.lines import Head, Lines, most
 from shardkit.sources.readers.patterns import Pattern
 
 PATH_LIKE = re.compile(r"[/\\]|\.[A-Za-z]\w{1,3}$|^\S*\d\S*$")
@@ -114,3 +119,37 @@ def first_row(pattern: Pattern, head: Head, is_spaced: bool) -> int:
         if is_row:
             return int(number)
     return max(head.lines.first, header + 1)
+
+
+class Header(NamedTuple):
+    """The header of a list. Where lists were joined, a later one must have its columns in the same places."""
+
+    file: str
+    cells: list[str]
+    separator: str
+    choice: ColumnChoice
+
+    def _is_contradicted(self, line: str) -> bool:
+        own = [cell.casefold() for cell in self.cells]
+        cells = [cell.strip('"# ').casefold() for cell in line.rstrip(self.separator).split(self.separator)]
+        if _is_row(cells) or own[self.choice.path] not in cells or len(set(own) & set(filter(None, cells))) < 2:
+            return False
+        used = [self.choice.path, self.choice.label, self.choice.split and self.choice.split.position]
+        have_moved = any(cells[at : at + 1] != own[at : at + 1] for at in used if at is not None)
+        return have_moved or len(cells) > len(own)
+
+    def check(self, lines: Lines, block: Block) -> Block:
+        """Refuse another header. It shows as a row that does not fit, or that has a heading for its path."""
+        suspects = [at for at, _ in block.rejected()]
+        spellings = {spell(cell) for cell in self.cells for spell in (str, str.lower, str.upper, str.title)}
+        spellings |= {f'"{cell}"' for cell in spellings}
+        if not spellings.isdisjoint(block.paths):
+            suspects += [at for at, path in enumerate(block.paths) if path in spellings]
+        texts = lines.text.split("\n") if suspects else []
+        for number in sorted(block.lines[suspects].tolist()):
+            if self._is_contradicted(line := texts[number - lines.first]):
+                raise ManifestError(
+                    f"{self.file}, line {number}: {excerpt(line)} is a second header, with other columns than the "
+                    "first. Cut the list in two above that line, and give both as manifests."
+                )
+        return block

@@ -13,7 +13,7 @@ from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.readers.columns import ColumnChoice
-from shardkit.sources.readers.headers import could_be_path
+from shardkit.sources.readers.headers import Header, could_be_path
 from shardkit.sources.readers.lines import Head, Lines, TextFile, occurrences
 from shardkit.sources.readers.patterns import Pattern, with_path_lists, with_paths
 
@@ -60,8 +60,8 @@ class Layout(NamedTuple):
 class Table:
     """Parses lines of cells, with CSV's quoting or with none."""
 
-    def __init__(self, layout: Layout, choice: ColumnChoice, titles: dict[int, str]) -> None:
-        self.layout, self.choice, self._titles = layout, choice, titles
+    def __init__(self, layout: Layout, choice: ColumnChoice, titles: dict[int, str], header: Header | None) -> None:
+        self.layout, self.choice, self._titles, self._header = layout, choice, titles, header
         # With two columns and no quoting, the label is the rest of the line.
         self.takes_rest = layout.separator != "\t" and (layout.width, choice.label) == (2, 1)
         self._literal, self._quoted = self._pattern(is_quoted=False), self._pattern(is_quoted=True)
@@ -102,7 +102,8 @@ class Table:
         return with_path_lists(_unquote(block) if is_quoted else block)
 
     def parse(self, lines: Lines, is_quoted: bool) -> Block:
-        return (self._quoted if is_quoted else self._literal).parse(lines, self._titles)
+        block = (self._quoted if is_quoted else self._literal).parse(lines, self._titles)
+        return self._header.check(lines, block) if self._header else block
 
     def dialect(self, is_quoted: bool) -> str:
         if self.layout.separator == "\t":

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from itertools import takewhile
 
 from shardkit.errors import ManifestError
@@ -11,7 +10,8 @@ from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, boxes, headings, split_columns
 from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
-from shardkit.sources.readers.lines import Head, TextFile
+from shardkit.sources.readers.headers import Header
+from shardkit.sources.readers.lines import Head, Lines, TextFile
 from shardkit.sources.readers.patterns import PATTERNS, SPACED_PATH, Pattern
 
 _NUMBER = re.compile(r"-?[0-9.]+")
@@ -101,10 +101,15 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
     columns = list(map(ColumnHead, header or [""] * len(cells), zip(*found, strict=True)))
     choice = choose(file.name, columns, parsing)
     pattern = _pattern(cells, choice).below(titles[max(titles)]) if header else _pattern(cells, choice)
+
+    def parse(lines: Lines) -> Block:
+        block = pattern.parse(lines, titles)
+        return Header(file.name, header, " ", choice).check(lines, block) if header else block
+
     return RowStream(
         "space",
         f"space-separated, with {choice.description}",
-        map(partial(pattern.parse, titles=titles), file.lines(start)),
+        map(parse, file.lines(start)),
         titles=titles,
         column_options=COLUMN_OPTIONS,
         label_heading=choice.label_heading,

@@ -133,7 +133,8 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
     spaced = [header_line] if header_line else lines
     is_spaced = separator != "\t" and all(re.match(rf"[^{separator}]*+[{separator}] ", line) for line in spaced)
     titles, remarks = head.before(start), list[str]()
-    table = Table(Layout(separator, is_spaced, width, min(width, _least_width(rows)), header_line), choice, titles)
+    layout = Layout(separator, is_spaced, width, min(width, _least_width(rows)), header_line)
+    table = Table(layout, choice, titles, headers.Header(name, header, separator, choice) if header else None)
     if is_quoted is None:
         dialect, blocks = QuoteEvidence(name, table, head, lines).settle(file, start, remarks)
     else:
