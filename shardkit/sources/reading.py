@@ -101,12 +101,22 @@ class ManifestReader:
             path, label = excerpt(redact(block.paths[at])), excerpt(block.labels[at])
             self.remarks.append(f"{self._stream.unit} {block.lines[at]}: {path} -> {label}")
 
+    def _refuse_unused_splits(self) -> None:
+        if self._stream.unused_splits and not self._manifest.splits.ignore:
+            key = self._stream.unused_splits[0]
+            raise ManifestError(
+                f"{self._manifest.name}: its first records have no key {key!r}, and later ones do. "
+                f"Add it to every record. Or give --split-column {key} --only-split NAME to take one split that it "
+                "names, or --ignore-splits to put all rows in one."
+            )
+
     def __iter__(self) -> Iterator[Block]:
         could_be_ids = self.description.is_text_by_default and self._options.refuses_possible_ids
         good = numbers = repeats = 0
         unmet_prefix = self._manifest.parsing.drop_prefix
         with self._files:
             for count, block in enumerate(self._stream.blocks):
+                self._refuse_unused_splits()
                 self._spell_out(block)
                 self._field.parse(block, self.stats)
                 found = _count_numbers(block) if could_be_ids else None

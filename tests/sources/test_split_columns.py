@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from helpers import lay, read
+from helpers import contents, lay, read, write
 from shardkit.errors import ManifestError
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import Parsing
@@ -95,3 +95,24 @@ def test_the_names_that_could_be_lists():
 def test_a_dataset_inside_a_folder_is_no_part_of_it(tmp_path):
     lay(tmp_path, {"cat/1.jpg": None, "dog/1.jpg": None, "train/__shardkit__/x.json": "", "train/preview.png": None})
     assert read(tmp_path) == [("cat/1.jpg", "cat"), ("dog/1.jpg", "dog")]
+
+
+@pytest.mark.parametrize(
+    ("record", "saved"),
+    [
+        ({"text": "a"}, json.dumps),
+        ({"text": "a"}, lambda records: "\n".join(map(json.dumps, records))),
+        ({"instances": [{"text": "a"}]}, lambda records: json.dumps({"data_list": records})),
+    ],
+)
+def test_a_split_that_only_late_records_name(tmp_path, record, saved):
+    records = [{"img_path": "1.jpg"} | record] * 300 + [{"img_path": "2.jpg", "split": "val"} | record]
+    file = lay(tmp_path, {"1.jpg": None, "2.jpg": None, "m": saved(records), "none": saved(records[:-1])}) / "m"
+    with pytest.raises(ManifestError, match=r"--split-column split .* --ignore-splits"):
+        read(file)
+    write(file, tmp_path / "apart", split_column="split", only_split="val")
+    assert contents(tmp_path / "apart", "val") == [("2.jpg", "a")]
+    write(file, tmp_path / "together", ignore_splits=True)
+    assert contents(tmp_path / "together", "train")[-1] == ("2.jpg", "a")
+    with pytest.raises(ManifestError, match="no record with the key 'split'"):
+        read(tmp_path / "none", split_column="split")

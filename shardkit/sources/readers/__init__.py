@@ -26,3 +26,4 @@ class RowStream(NamedTuple):
     column_options: Sequence[str] = ()  # those of `COLUMN_OPTIONS` that the reader goes by
     label_heading: str = ""
     split_option: str = ""  # that names the column of splits, if there is one
+    unused_splits: Sequence[str] = ()  # keys of splits that the first records lack; added as the blocks meet them

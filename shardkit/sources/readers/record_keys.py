@@ -22,6 +22,7 @@ from shardkit.sources.readers.split_columns import SplitColumn
 Row = tuple[Any, ...]  # a path and a label, which may be anything, and the split if a key names it
 NO_KEY = "(no label)"  # stands for the label's key with --labels none
 _SAMPLED_WIDTH = 2000
+_SPLIT_KEYS = ("split", "Split", "SPLIT")
 
 
 def _label(value: Any) -> str | None:
@@ -85,13 +86,18 @@ class RecordKeys:
 
     label_type: Any = str | int
 
-    def __init__(self, name: str, sample: list[Any], parsing: Parsing) -> None:
+    def __init__(self, name: str, sample: list[Any], parsing: Parsing, has_all_keys: bool = False) -> None:
         records = [record for record in sample if isinstance(record, dict)]
         if not records:
             raise ManifestError(f"{name} has no rows that can be read. It needs a record for each image.")
         if not parsing.names_columns:
             _refuse_other_records(name, records[0])
         keys = list(dict.fromkeys(chain.from_iterable(records)))[:1000]
+        self._name, self.unused_splits = name, list[str]()
+        # Lists often mark only their last rows, which are for evaluation.
+        unseen = [] if has_all_keys or "split" in map(str.lower, keys) else list(_SPLIT_KEYS)
+        self._awaited = str(parsing.split_column) if parsing.split_column in unseen else None
+        keys += [self._awaited] if self._awaited else []
         columns = [ColumnHead(key.strip(), [_sampled(record.get(key)) for record in records]) for key in keys]
         self.choice: ColumnChoice = choose(name, columns, parsing)
         self.keys = {"path": keys[self.choice.path], "label": NO_KEY}
@@ -102,6 +108,9 @@ class RecordKeys:
         if self.choice.split:
             self.keys["split"] = keys[self.choice.split.position]
             types.append(("split", str | int | bool | None, None))
+        # A record with a value for one of these is not regular, so it is found at no cost to those that are.
+        self._watched = [] if self.choice.split else unseen
+        types += [(key, None, None) for key in self._watched]
         self.kind = msgspec.defstruct("Row", types, rename=self.keys, gc=False)
 
     def _refuse_nested(self, name: str, records: list[dict[str, Any]]) -> None:
@@ -114,20 +123,33 @@ class RecordKeys:
                     "is no single text or number. Save one record for each image; from pandas, with orient='records'."
                 )
 
+    def checked(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """Pass the blocks on. A key that was named for the split must come up in one of them."""
+        awaited = self._awaited
+        for block in blocks:
+            if awaited and any(block.cells["split"]):
+                awaited = None
+            yield block
+        if awaited:
+            raise ManifestError(f"{self._name} has no record with the key {awaited!r}. Leave out --split-column.")
+
     def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
         description = f"{kind}, with {self.choice.description}"
         return RowStream(
             dialect,
             description,
-            blocks,
+            self.checked(blocks),
             unit=unit,
             column_options=COLUMN_OPTIONS,
             label_heading=self.choice.label_heading,
             split_option=self.choice.split_option,
+            unused_splits=self.unused_splits,
         )
 
     def _row(self, record: Any) -> Row:
         is_row = isinstance(record, dict) and record.get(self.keys["path"])
+        if is_row and not self.unused_splits:
+            self.unused_splits += [key for key in self._watched if record.get(key) not in (None, "")]
         return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
 
     def _labels(self, records: list[Any]) -> list[str]:

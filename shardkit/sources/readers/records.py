@@ -62,7 +62,8 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
         except (arrow.ArrowException, OSError) as error:
             raise ManifestError(f"cannot read {name} as Parquet: {error}") from None
 
-    keys = RecordKeys(name, [row for batch in islice(batches(HEAD_ROWS), 1) for row in batch.to_pylist()], parsing)
+    sample = [row for batch in islice(batches(HEAD_ROWS), 1) for row in batch.to_pylist()]
+    keys = RecordKeys(name, sample, parsing, has_all_keys=True)
 
     def blocks() -> Iterator[Block]:
         first = 1
@@ -181,4 +182,12 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
     if dialect == "json":
         return keys.stream(dialect, "a JSON list", blocks)
     split = f", with the split in {excerpt(keys.choice.split.heading)}" if keys.choice.split else ""
-    return RowStream(dialect, f"MMOCR's JSON{split}", blocks, "text", unit="entry", column_options=["split_column"])
+    return RowStream(
+        dialect,
+        f"MMOCR's JSON{split}",
+        keys.checked(blocks),
+        "text",
+        unit="entry",
+        column_options=["split_column"],
+        unused_splits=keys.unused_splits,
+    )
