@@ -1,4 +1,9 @@
-"""What an image is: a 64-bit hash of its stored bytes, which no spelling of its path changes."""
+"""What an image is: a 64-bit hash of its bytes, which no spelling of its path changes.
+
+A file that was converted or resized is known in two forms: as it is stored, and as its source was.
+"""
+
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -7,6 +12,9 @@ from shardkit.redaction import hidden_query
 from shardkit.runtime.arrays import Array, any_has
 from shardkit.schema.block import Block
 from shardkit.schema.field import FileField, Schema
+from shardkit.schema.sidecar import Sidecar
+
+Form = dict[str, Array]  # columns such as `image_hash`, one for each of a sample's files
 
 
 def content_hashes(contents: list[bytes]) -> Array:
@@ -23,21 +31,46 @@ def query_hashes(block: Block) -> Array:
     return np.array([xxh3_64_intdigest(query.encode()) if query else 0 for query in queries], np.uint64)
 
 
+def note_sources(block: Block) -> None:
+    """Note what rows' files are before they are converted. A dataset's rows may know an earlier source."""
+    for name, files in block.files.items():
+        earlier = block.numbers.get(f"{name}_source_hash", 0)
+        block.numbers[f"{name}_source_hash"] = np.where(earlier, earlier, content_hashes(files))
+
+
 def add_hashes(block: Block) -> None:
     """Give rows whose files are as they will be stored, and whose paths are not yet redacted, their hashes."""
     block.numbers["query_hash"] = query_hashes(block)
     for name, files in block.files.items():
-        block.numbers[f"{name}_hash"] = content_hashes(files)
+        stored = block.numbers[f"{name}_hash"] = content_hashes(files)
+        source = block.numbers.get(f"{name}_source_hash", stored)
+        block.numbers[f"{name}_source_hash"] = np.where(source == stored, 0, source)
 
 
-def label_hashes(block: Block, schema: Schema) -> Array:
+def forms_of(columns: Mapping[str, Array] | Sidecar, files: Iterable[str]) -> list[Form]:
+    """Return the hashes of samples as they are stored and then, if any was converted, as their sources were."""
+    stored, original = {}, {}
+    for name in files:
+        own = stored[f"{name}_hash"] = columns[f"{name}_hash"]
+        if (key := f"{name}_source_hash") in columns and columns[key].any():
+            original[f"{name}_hash"] = np.where(columns[key], columns[key], own)
+    return [stored, stored | original] if original else [stored]
+
+
+def images_among(forms: list[Form]) -> Array:
+    """Return each sample's hash of its image, and the hashes of its other forms where they differ."""
+    stored, *others = (form["image_hash"] for form in forms)
+    return np.concatenate([stored, *(own[own != stored] for own in others)]) if others else stored
+
+
+def label_hashes(block: Block, form: Form, schema: Schema) -> Array:
     """Where the label is a file, such as a mask, it is the file's contents that count."""
     if isinstance(schema.label, FileField):
-        return block.numbers[f"{schema.label.file}_hash"]
+        return form[f"{schema.label.file}_hash"]
     return content_hashes(block.encoded(schema.label.name))
 
 
-def sample_hashes(block: Block, schema: Schema) -> Array:
+def sample_hashes(block: Block, form: Form, schema: Schema) -> Array:
     """Return a hash of each row's image together with its label."""
-    both: Array = block.numbers["image_hash"] * np.uint64(1_000_003) + label_hashes(block, schema)
+    both: Array = form["image_hash"] * np.uint64(1_000_003) + label_hashes(block, form, schema)
     return both

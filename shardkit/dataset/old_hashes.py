@@ -6,13 +6,12 @@ from itertools import product
 import numpy as np
 from google_crc32c import value as crc32c
 
-from shardkit.dataset.hashes import content_hashes
+from shardkit.dataset.hashes import Form, content_hashes
 from shardkit.dataset.index import hashes_name
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import BadImage
 from shardkit.images import png
 from shardkit.images.checking import check
-from shardkit.runtime.arrays import Array
 from shardkit.schema.sidecar import Sidecar
 
 
@@ -37,7 +36,7 @@ def _read(shards: ShardReader, number: int, sidecar: Sidecar) -> bytes:
     return np.concatenate(pieces, axis=2).astype("<u8").tobytes()
 
 
-def old_hashes(shards: ShardReader, number: int, sidecar: Sidecar) -> list[dict[str, Array]]:
+def old_hashes(shards: ShardReader, number: int, sidecar: Sidecar) -> list[Form]:
     """Return columns of hashes for each form that the samples' files could have today, the stored one first.
 
     The shard is read once, and its hashes are kept in a file, so only the holder of the folder's lease may ask.

@@ -13,7 +13,7 @@ from shardkit.dataset.index import Index, Shard
 from shardkit.errors import DatasetError, Fault
 from shardkit.runtime.arrays import Array, bounds, joined_ranges, pick, slices_by_size, spans, spans_of, split_by_size
 from shardkit.schema.field import Schema
-from shardkit.schema.sidecar import Sidecar, number_columns
+from shardkit.schema.sidecar import Sidecar, hash_columns, number_columns
 from shardkit.storage import Store
 
 _ALL = slice(None)
@@ -42,7 +42,7 @@ class RecordReader:
     def __init__(self, store: Store, names: list[str], schema: Schema) -> None:
         self.store, self.names, self._files = store, names, list(schema.files)
         unused = ["row", "path_length", *(name for field in schema.fields for name in field.sidecar_columns)]
-        unused += [f"{name}_hash" for name in ("query", *schema.files)]
+        unused += hash_columns(schema)
         self.entry_type = np.dtype([("shard", "<u4"), ("record", "<u4"), *number_columns(schema, unused)])
         self._maps: list[Any] = []
 

@@ -20,12 +20,21 @@ from shardkit.storage.base import Checksummed
 _MAX_BYTES = 2**31 - 1  # of a NumPy structure
 
 
+def optional_columns(schema: Schema) -> list[str]:
+    """Return the numbers that a sidecar lacks if they are 0 for all of its samples, as they most often are."""
+    return ["query_hash", *(f"{name}_source_hash" for name in schema.files)]
+
+
+def hash_columns(schema: Schema) -> list[str]:
+    return [*(f"{name}_hash" for name in schema.files), *optional_columns(schema)]
+
+
 def number_columns(schema: Schema, without: Collection[str] = ()) -> list[tuple[str, str]]:
     """Return the names and types of the numbers that each sample has. Every table of samples has some of these."""
     columns = {
         "offset": "<u8",  # of the whole record in the shard
         "row": "<u8",
-        **{f"{name}_hash": "<u8" for name in ("query", *schema.files)},
+        **dict.fromkeys(hash_columns(schema), "<u8"),
         "length": "<u4",
         "crc32c": "<u4",  # of the whole record
         "image_offset": "<u4",  # from the start of the record
@@ -72,7 +81,7 @@ class Sidecar:
         """Return the samples as rows that can be written again. Each one's line is its number in the dataset."""
         cells = {name: self.cells(name).tolist() for name in schema.cells}
         numbers: dict[str, Array] = {"line": self["row"].astype(np.int64), "fault": np.zeros(len(self), np.uint8)}
-        numbers["query_hash"] = self._columns.get("query_hash", np.zeros(len(self), np.uint64))
+        numbers |= {name: self._columns.get(name, np.zeros(len(self), np.uint64)) for name in optional_columns(schema)}
         return Block(cells, numbers)
 
 
@@ -88,11 +97,11 @@ class SidecarWriter:
         types = [(name, np.dtype(kind).base) for name, kind in columns]
         self._types = dict(sorted(types, key=lambda column: -column[1].itemsize))
         self._files = {name: SpooledTemporaryFile(1 << 20, dir=store.scratch_folder()) for name in self._types}  # noqa: SIM115
-        self._has_queries = False
+        self._all_zero = optional_columns(schema)
 
     def extend(self, numbers: Mapping[str, Array], cells: Mapping[str, PackedTexts]) -> None:
         columns = dict(numbers)
-        self._has_queries |= bool(numbers["query_hash"].any())
+        self._all_zero = [name for name in self._all_zero if not numbers[name].any()]
         for name, texts in cells.items():
             columns |= {f"{name}s": np.frombuffer(texts.data, np.uint8), f"{name}_length": texts.sizes}
         for name, kind in self._types.items():
@@ -101,9 +110,9 @@ class SidecarWriter:
     def save(self, name: str) -> Checksummed:
         if sum(file.tell() for file in self._files.values()) > _MAX_BYTES:
             raise OutputError("one shard would hold over 2 GB of paths and labels. Give a smaller --shard-size.")
-        if not self._has_queries:  # as in nearly every dataset
-            del self._types["query_hash"]
-            self._files.pop("query_hash").close()
+        for column in self._all_zero:
+            del self._types[column]
+            self._files.pop(column).close()
         layout = []
         for column, kind in self._types.items():
             layout.append((column, kind.str.lstrip("|"), (self._files[column].tell() // kind.itemsize,)))

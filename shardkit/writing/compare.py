@@ -1,11 +1,10 @@
 """What a dataset's images have in common, for the summary of a run: with other splits, and under other labels."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from shardkit.dataset.hashes import label_hashes
+from shardkit.dataset.hashes import Form, label_hashes
 from shardkit.dataset.index import Index
 from shardkit.dataset.paths import Roots
 from shardkit.runtime.arrays import Array, among, repeated, sorted_together
@@ -34,11 +33,12 @@ class Conflict:
     example: str
 
 
-def _ranked_labels(twice: Array, block: Block, schema: Schema) -> Array:
+def _ranked_labels(twice: Array, block: Block, form: Form, schema: Schema) -> Array:
     """For the rows whose image is among `twice`, return its place there and half of the label's hash, as one number."""
-    rows = block.where(among(block.numbers["image_hash"], twice))
+    block.numbers |= form
+    rows = block.where(among(form["image_hash"], twice))
     places = twice.searchsorted(rows.numbers["image_hash"]).astype(np.uint64)
-    ranked: Array = places << np.uint64(32) | label_hashes(rows, schema) >> np.uint64(32)
+    ranked: Array = places << np.uint64(32) | label_hashes(rows, rows.numbers, schema) >> np.uint64(32)
     return ranked
 
 
@@ -51,7 +51,7 @@ class Comparison:
         self.conflicts: list[Conflict] = []
         compared = [split for split in index.splits if split not in written]
         for split in written:
-            images = self._contents(split).sorted_images()
+            images = sorted_together(self._contents(split).images())
             for other in compared:
                 self._note_overlap(split, images, other)
             compared.append(split)
@@ -59,30 +59,32 @@ class Comparison:
             del images
             self._note_conflict(split, twice)
 
-    def _contents(self, split: str, every_form: bool = False) -> StoredContents:
-        return StoredContents(self._store, self._index, [split], self._quiet, every_form)
+    def _contents(self, split: str) -> StoredContents:
+        return StoredContents(self._store, self._index, [split], self._quiet)
 
-    def _example(self, split: str, images: Array) -> str:
-        """Return the address of the first row that has one of some images."""
-        firsts = []
-        for sidecar, columns in self._contents(split).by_shard():
-            if len(found := np.flatnonzero(among(columns["image_hash"], images))):
+    def _rows_with(self, split: str, images: Array) -> tuple[int, str]:
+        """Count the rows that have one of some images, and return the address of the first too."""
+        count, firsts = 0, []
+        for sidecar, forms in self._contents(split).by_shard():
+            if len(found := np.flatnonzero(np.any([among(form["image_hash"], images) for form in forms], axis=0))):
+                count += len(found)
                 at = int(found[sidecar["row"][found].argmin()])
                 firsts.append((int(sidecar["row"][at]), sidecar.cells("path")[at]))
         row, path = min(firsts)
-        return self._roots.absolute(np.array([row]), [path])[0]
+        return count, self._roots.absolute(np.array([row]), [path])[0]
 
     def _note_overlap(self, split: str, images: Array, other: str) -> None:
-        shared = sorted_together(own[among(own, images)] for own in self._contents(other, every_form=True).images())
+        shared = sorted_together(own[among(own, images)] for own in self._contents(other).images())
         if len(shared):
-            rows = int(np.count_nonzero(among(images, shared)))
-            self.overlaps.append(Overlap(other, rows, self._example(split, shared), split))
+            self.overlaps.append(Overlap(other, *self._rows_with(split, shared), split))
 
     def _note_conflict(self, split: str, twice: Array) -> None:
         if not len(twice):
             return
-        ranked = sorted_together(self._contents(split).of_rows(partial(_ranked_labels, twice)))
+        rows, schema = self._contents(split).rows(), self._index.schema
+        ranked = sorted_together(_ranked_labels(twice, block, forms[0], schema) for block, forms in rows)
         differences = ranked[1:] ^ ranked[:-1]
         has_other_label = (differences > 0) & (differences < 2**32)
         if len(places := np.unique(ranked[1:][has_other_label] >> np.uint64(32))):
-            self.conflicts.append(Conflict(split, len(places), self._example(split, twice[places])))
+            _, example = self._rows_with(split, twice[places])
+            self.conflicts.append(Conflict(split, len(places), example))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardkit.dataset.hashes import note_sources
 from shardkit.dataset.paths import file_names
 from shardkit.dataset.shards import RecordReader
 from shardkit.errors import FATAL, FatalRow, Fault
@@ -79,6 +80,7 @@ class FileFetcher:
                 is_ready[:] = False
             others = good.where(~is_ready)
             yield good.where(is_ready)
+            note_sources(others)
             yield from _one_by_one(others, self.schema, recipe)
 
     def read(self, block: Block) -> Iterator[Block]:

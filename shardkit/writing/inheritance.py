@@ -60,7 +60,7 @@ class _Inheritance:
         for dataset in self._datasets:
             own = dataset.settings_of(split)
             stored = own or dataset.settings_of(self._first)
-            if own.get("holdout"):
+            if own.get("holdout") and len(dataset.sources_of(split)) == 1:  # or its sides are merged
                 history.setdefault("holdout", own["holdout"])
             if _has_mask_rule(stored) and not self._requested.mask_rule.is_given:
                 history.setdefault("mask_rule", stored["mask_rule"])
@@ -111,9 +111,28 @@ def settle(requested: Requested, manifests: list[Manifest], named: list[str], ex
     return Settings(by_split, holdout, requested.overwrite, requested.append, requested.max_bad, requested.quiet)
 
 
+def _form(settings: dict[str, Any]) -> tuple[Any, ...]:
+    return parse_size(settings["size"]), settings["channels"], settings["store"]
+
+
+def _refuse_incomparable(settings: Settings, kept: Index) -> None:
+    """Format version 1 kept no hash of a resized image's source, so only the same resizing can find it again."""
+    for split, own in settings.by_split.items():
+        for run in kept.runs:
+            is_held_out = run.split in kept.splits and kept.splits[run.split].drawn_from == split
+            is_unlike = _form(run.settings) not in (_form(DEFAULTS), _form(own.describe()))
+            if is_held_out and is_unlike and not run.settings.get("check"):
+                raise UsageError(
+                    f"split '{run.split}' was held out with another --resize, --channels or --store, so its images "
+                    f"could not be kept out of '{split}'. Give the same options, or write to another folder."
+                )
+
+
 def refuse_unlike(settings: Settings, kept: Index, manifests: list[Manifest]) -> None:
     """Refuse samples that differ in form from those that they join."""
     is_copy = all(one.dataset for one in manifests)  # whose masks hold their classes already
+    if not is_copy:
+        _refuse_incomparable(settings, kept)
     for split, own in settings.by_split.items():
         runs, now = kept.runs_of(split), own.describe()
         # A new split must number its classes as the others do.

@@ -10,7 +10,7 @@ from typing import IO
 import google_crc32c
 import numpy as np
 
-from shardkit.dataset.hashes import add_hashes, sample_hashes
+from shardkit.dataset.hashes import add_hashes, forms_of, sample_hashes
 from shardkit.errors import COPIES, FATAL, Fault
 from shardkit.formats.framing import joined, row_bytes, shard_format
 from shardkit.redaction import redact_image
@@ -28,8 +28,8 @@ from shardkit.writing.plan import Job, order_keys
 OUTCOME = np.dtype([("position", "<u4"), ("stamp", "<u4"), ("fault", "u1")])
 # Also where its item is. A reject has none.
 ITEM = np.dtype([("offset", "<u8"), ("length", "<u4"), ("item_length", "<u4"), *OUTCOME.descr])
-# A receipt has one of these for each row, in key order. The hashes are for the screen.
-RECEIPT = np.dtype([("image_hash", "<u8"), ("sample_hash", "<u8"), *ITEM.descr])
+# A receipt has one of these for each row, in key order. The hashes are for the screen: two forms, or one and 0.
+RECEIPT = np.dtype([("image_hashes", "<u8", 2), ("sample_hashes", "<u8", 2), *ITEM.descr])
 _SECTION_BYTES = 32_000_000
 
 
@@ -99,9 +99,11 @@ class _PartWriter:
             return
         records, receipt = _frame(self._job, good), _receipt_of(good)
         packed, sizes = _pack(good, self._job.schema)
-        receipt["stamp"], receipt["image_hash"] = good.numbers["stamp"], good.numbers["image_hash"]
-        if self._job.is_append:
-            receipt["sample_hash"] = sample_hashes(good, self._job.schema)
+        receipt["stamp"] = good.numbers["stamp"]
+        for at, form in enumerate(forms_of(good.numbers, self._job.schema.files)):
+            receipt["image_hashes"][:, at] = form["image_hash"]
+            if self._job.is_append:
+                receipt["sample_hashes"][:, at] = sample_hashes(good, form, self._job.schema)
         receipt["length"] = good.numbers["length"]
         receipt["item_length"] = good.numbers["length"] + sizes
         self._waiting.append(receipt)

@@ -99,8 +99,8 @@ def _fingerprint(settings: Settings, spool: Spool, start: StartingPoint, row_spl
 def _refuse_to_replace(existing: Index, replaced: list[str], out: str) -> OutputError:
     counts = " and ".join(f"the {counted(existing.splits[split].count, 'sample')} of '{split}'" for split in replaced)
     return OutputError(
-        f"{out} already has a split '{replaced[0]}', from other manifests, roots or options. Give --append to add to "
-        f"it, or another --split or folder. --overwrite would replace {counts}."
+        f"{out} already has a split '{replaced[0]}', from other manifests, roots or options. Give another --split or "
+        f"folder, or --append to add to it. --overwrite would replace {counts}."
     )
 
 
@@ -129,8 +129,13 @@ def make_plan(
             f"this would replace split '{min(lost)}' without copying its samples. Give --holdout or --split another "
             "name, or write to another folder."
         )
+    merged = [one for one in manifests if one.dataset and one.splits.ignore and len(one.dataset.destinations) > 1]
+    if is_in_place and merged:
+        raise UsageError("--ignore-splits would leave the samples in their own splits too. Write to another folder.")
     if not replaced or settings.overwrite:
         return plan
+    if is_in_place and is_rewrite:
+        raise OutputError(f"{start.out} is both the source and OUT. Give --overwrite to rewrite it in place.")
     same = [run for run in existing.runs if run.fingerprint == fingerprint]
     if [run.split for run in same] != settings.splits:
         raise _refuse_to_replace(existing, replaced, start.out)

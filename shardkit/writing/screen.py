@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from shardkit.dataset.hashes import forms_of, images_among
 from shardkit.errors import Fault
 from shardkit.runtime.arrays import Array, among, narrowed, sorted_together
 from shardkit.storage import Store
@@ -28,8 +29,10 @@ class Screen:
     def applied(self, receipt: Array) -> Array:
         """Return a part's items, with a fault for each row that is left out."""
         items = narrowed(receipt, ITEM)
-        items["fault"][among(receipt["sample_hash"], self._stored_samples) & (items["fault"] == 0)] = Fault.STORED
-        items["fault"][among(receipt["image_hash"], self._other_sides) & (items["fault"] == 0)] = Fault.OTHER_SIDE
+        for hashes in receipt["sample_hashes"].T:
+            items["fault"][among(hashes, self._stored_samples) & (items["fault"] == 0)] = Fault.STORED
+        for hashes in receipt["image_hashes"].T:
+            items["fault"][among(hashes, self._other_sides) & (items["fault"] == 0)] = Fault.OTHER_SIDE
         return items
 
 
@@ -58,12 +61,13 @@ class Screens:
         base, settings = self._plan.base, self._plan.settings
         if not self._plan.adds_to_splits:
             return _NONE
-        return StoredContents(self._out, base, list(base.splits), settings.quiet, every_form=True).sorted_samples()
+        return StoredContents(self._out, base, list(base.splits), settings.quiet).sorted_samples()
 
     def of(self, split: str, finished: list[SplitProgress]) -> Screen:
         """`finished` are the splits that the run has written before this one."""
         sides = self.other_sides(split)
-        stored = StoredContents(self._out, self._plan.base, sides, self._plan.settings.quiet, every_form=True)
+        stored = StoredContents(self._out, self._plan.base, sides, self._plan.settings.quiet)
         earlier = [progress for progress in finished if progress.job.split in sides]
-        written = (sidecar["image_hash"] for progress in earlier for sidecar in progress.sidecars())
+        sidecars = (sidecar for progress in earlier for sidecar in progress.sidecars())
+        written = (images_among(forms_of(sidecar, ["image"])) for sidecar in sidecars)
         return Screen(self._stored_samples, sorted_together(chain(stored.images(), written)))

@@ -66,7 +66,7 @@ class Holdout(NamedTuple):
     def parse(cls, value: str | Sequence[str] | dict[str, Any]) -> "Holdout":
         listed = [f"{name}={fraction}" for name, fraction in value.items()] if isinstance(value, dict) else value
         fractions = {}
-        text = listed if isinstance(listed, str) else ",".join(map(str, listed))
+        text = ",".join(map(str, listed)) if isinstance(listed, list | tuple) else str(listed)
         for piece in filter(None, text.split(",")):
             found = re.fullmatch(r" *([^= ]+) *= *(?:([0-9]{1,2}(?:\.[0-9]+)?) ?%|(0?\.[0-9]+|0)) *", piece)
             if not found or found[1] in fractions:

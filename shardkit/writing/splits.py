@@ -99,7 +99,8 @@ class SplitAssigner:
             raise OutputError(
                 f"{manifest}, line {block.lines[at]}: {own.paths[at]} is stored as "
                 f"{excerpt(stored.label_of(own.addresses[at]))}, and here it is {excerpt(block.labels[at])}. "
-                "Nothing was added. To change stored labels, write the dataset anew with --relabel."
+                "Nothing was added. If the stored label is right, mend the list or the options for its labels. "
+                "If not, first write the dataset onto itself with --relabel FILE --overwrite."
             )
         self.skipped += int(is_stored.sum())
         return is_stored

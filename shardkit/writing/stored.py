@@ -1,11 +1,11 @@
 """What a dataset holds already: its samples' addresses, and the hashes of their contents."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from shardkit.dataset.hashes import query_hashes, sample_hashes
+from shardkit.dataset.hashes import Form, forms_of, images_among, query_hashes, sample_hashes
 from shardkit.dataset.index import Index
 from shardkit.dataset.old_hashes import old_hashes
 from shardkit.dataset.paths import Roots
@@ -59,35 +59,26 @@ class StoredAddresses:
 class StoredContents:
     """The hashes of the images in some of a dataset's splits."""
 
-    def __init__(self, store: Store, index: Index, splits: list[str], quiet: bool, every_form: bool = False) -> None:
-        """With `every_form`, a sample of format version 1 also has the hashes that it would get today."""
-        self._shards, self._quiet, self._every_form = ShardReader.of(store, index, *splits), quiet, every_form
+    def __init__(self, store: Store, index: Index, splits: list[str], quiet: bool) -> None:
+        self._shards, self._quiet = ShardReader.of(store, index, *splits), quiet
 
-    def by_shard(self) -> Iterator[tuple[Sidecar, dict[str, Array]]]:
-        """Yield each sidecar with its columns of hashes."""
-        names = [f"{name}_hash" for name in self._shards.schema.files]
+    def by_shard(self) -> Iterator[tuple[Sidecar, list[Form]]]:
+        """Yield each sidecar with the forms in which its samples are known, the stored one first."""
         with ProgressBar("Comparing with the stored images", self._quiet) as bar:
             for number, sidecar in enumerate(self._shards.sidecars()):
                 if "image_hash" in sidecar:
-                    yield sidecar, {name: sidecar[name] for name in names}
+                    yield sidecar, forms_of(sidecar, self._shards.schema.files)
                 else:
-                    forms = old_hashes(self._shards, number, sidecar)
-                    yield from ((sidecar, columns) for columns in (forms if self._every_form else forms[:1]))
+                    yield sidecar, old_hashes(self._shards, number, sidecar)
                 bar.update(len(sidecar))
 
-    def of_rows(self, hash_rows: Callable[[Block, Schema], Array]) -> Iterator[Array]:
-        """Yield what a function makes of each shard's rows, which have their hashes."""
-        for sidecar, columns in self.by_shard():
-            block = sidecar.block(self._shards.schema)
-            block.numbers |= columns
-            yield hash_rows(block, self._shards.schema)
+    def rows(self) -> Iterator[tuple[Block, list[Form]]]:
+        return ((sidecar.block(self._shards.schema), forms) for sidecar, forms in self.by_shard())
 
     def images(self) -> Iterator[Array]:
-        return (columns["image_hash"] for _, columns in self.by_shard())
-
-    def sorted_images(self) -> Array:
-        return sorted_together(self.images())
+        return (images_among(forms) for _, forms in self.by_shard())
 
     def sorted_samples(self) -> Array:
         """Return the hashes of each image together with its label."""
-        return sorted_together(self.of_rows(sample_hashes))
+        schema = self._shards.schema
+        return sorted_together(sample_hashes(block, form, schema) for block, forms in self.rows() for form in forms)

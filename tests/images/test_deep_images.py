@@ -219,7 +219,7 @@ def test_another_level_changes_neither_the_datasets_nor_a_copy(tmp_path, out):
 def test_later_runs_keep_the_datasets_scale(tmp_path, out):
     write(listed(tmp_path / "train", [ramp(4095)]), out)
     write(listed(tmp_path / "val", [ramp(1000)]), out, split="val")
-    write(listed(tmp_path / "more", [ramp(1000)]), out, append=True)
+    write(listed(tmp_path / "more", [ramp(1000)[:, ::-1]]), out, append=True)
     assert stored(out, "val")[0].max() == stored(out)[1].max() == 62
     with pytest.raises(UnclearDepth, match="need a level of 16383, but the dataset has 4095"):
         write(listed(tmp_path / "bright", [ramp(5000)]), out, append=True)

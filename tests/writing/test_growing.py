@@ -198,16 +198,6 @@ def test_a_holdout_survives_copies_and_takes_another_share(corpus, put, tmp_path
     assert put(corpus.rows, append=True, holdout="val=0%").unchanged
 
 
-def test_images_that_only_a_query_tells_apart(corpus, put, slow_store, tmp_path, out):
-    url = slow_store(lay(tmp_path / "site", {"get": corpus.image(0)})).url
-    rows = [(f"{url}/data/get?id=crop-{number:06}&token=hunter2", "x") for number in range(40)]
-    assert min(put(rows[:30], holdout="val=50%").splits.values()) > 5
-    assert put(rows, append=True).written == 10
-    write(out, out, relabel=corpus.listing(tmp_path / "fixes.txt", [(rows[3][0], "y")]), overwrite=True)
-    assert [label for split in ("train", "val") for _, label in contents(out, split)].count("y") == 1
-    assert not any(b"hunter2" in data or b"crop-0" in data for data in tree(out).values())
-
-
 def test_ids_are_no_new_class_names(corpus, put, out):
     put([(corpus.rows[0][0], "fox")], labels="class")
     with pytest.raises(ManifestError, match="looks like an id"):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import permutations
 
 import pytest
 
@@ -62,6 +63,59 @@ def test_a_held_out_split_stays_apart_when_train_is_replaced(own, out):
     before = splits(out)
     assert write(own.manifest, out, overwrite=True).on_other_side == len(before["val"])
     assert splits(out) == before
+
+
+FORMS = [{}, {"resize": "8x20"}, {"store": "png", "channels": 1}, {"store": "raw", "resize": 16}]
+
+
+@pytest.mark.parametrize(("first", "second"), list(permutations(FORMS, 2)))
+def test_an_image_is_known_in_whatever_form_it_is_stored(own, tmp_path, out, first, second):
+    write(own.manifest, out, holdout="val=30%", **first)
+    before = splits(out)
+    assert write(own.manifest, out, overwrite=True, **second).on_other_side == len(before["val"])
+    assert splits(out) == before
+    report = write(own.listing(own.root / "all.txt", own.rows), out, split="test", **first)
+    assert {one.split: one.rows for one in report.overlaps} == {name: len(rows) for name, rows in before.items()}
+
+
+@pytest.mark.parametrize("labels", ["text", "mask"])
+def test_a_copy_of_a_copy_knows_its_sources(tmp_path, out, labels):
+    files = {f"{at}.jpg": pixels(at) for at in range(20)} | {f"{at}.png": pixels(at) // 100 for at in range(20)}
+    source = lay(tmp_path / "a", files | {"m.txt": "".join(f"{at}.jpg\t{at}.png\n" for at in range(20))})
+    write(source / "m.txt", tmp_path / "first", labels=labels, resize="20x40", holdout="val=30%")
+    write(tmp_path / "first", tmp_path / "second", resize="8x20")
+    write(tmp_path / "second", out, format="webdataset")
+    report = write(source.rename(tmp_path / "b") / "m.txt", out, labels=labels, append=True)
+    assert (report.written, report.skipped) == (0, 20)
+
+
+def test_resized_images_with_no_hash_of_their_source_are_never_taken_for_others(own, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("shardkit.writing.settings.CHECK_VERSION", None)
+        patch.setattr("shardkit.writing.fetch.note_sources", lambda block: None)
+        held_out = write(own.manifest, out, holdout="val=30%", resize="8x20").splits["val"]
+    with pytest.raises(UsageError, match=r"could not be kept out of 'train'\. Give the same options"):
+        write(own.manifest, out, overwrite=True)
+    assert write(own.manifest, out, overwrite=True, resize="8x20").on_other_side == held_out
+
+
+def test_merged_sides_are_a_holdout_no_longer(own, tmp_path, out):
+    write(own.listing(own.root / "some.txt", own.rows[:30]), tmp_path / "sides", holdout="val=30%")
+    with pytest.raises(UsageError, match="Write to another folder"):
+        write(tmp_path / "sides", tmp_path / "sides", ignore_splits=True, overwrite=True)
+    write(tmp_path / "sides", out, ignore_splits=True)
+    assert write(own.manifest, out, append=True).splits == {"train": 30}
+
+
+def test_a_rewrite_in_place_is_told_to_overwrite(own, out):
+    write(own.manifest, out)
+    with pytest.raises(OutputError, match=r"OUT\. Give --overwrite to rewrite it in place\.$"):
+        write(out, out, relabel=own.listing(own.root / "fixes.txt", [(own.rows[0][0], "new")]))
+
+
+def test_a_holdout_of_a_bare_number_is_shown_its_form(own, out):
+    with pytest.raises(UsageError, match=r"as in val=2%.*got 0\.3"):
+        write(own.manifest, out, holdout=0.3)
 
 
 def test_the_users_own_splits_are_never_changed_and_what_they_share_is_counted(own, out):
