@@ -11,7 +11,7 @@ from shardkit.sources.options import FOLDER_DIALECTS, Parsing
 from shardkit.sources.readers.folders import lists_among
 from shardkit.sources.readers.mask_folders import mask_pairs
 from shardkit.sources.readers.walking import HIDDEN, walk
-from shardkit.sources.splits import Part, SplitChoice, distinct, named_by_paths, no_such_split
+from shardkit.sources.splits import Part, SplitChoice, distinct, looks_held_out, named_by_paths, no_such_split
 from shardkit.storage import Location, StorageOptions, Store
 
 _SAMPLE = 5000
@@ -76,6 +76,17 @@ def _refuse_unused(manifests: list[Manifest]) -> None:
             )
 
 
+def _refuse_misnamed_datasets(manifests: list[Manifest]) -> None:
+    """A test set that was written from a single list has the split 'train', and only its folder's name tells."""
+    for one, split in zip(manifests, named_by_paths([one.given_name for one in manifests]), strict=True):
+        has_only_train = one.dataset and list(one.dataset.index.splits) == ["train"]
+        if has_only_train and split and looks_held_out(one.given_name) and one.splits == SplitChoice():
+            raise ManifestError(
+                f"{one.name} is named for the split '{split}', but its samples are in 'train'. "
+                "Give --split once for each source, or --ignore-splits to put all samples in one split."
+            )
+
+
 def find_manifests(
     inputs: list[tuple[Location, Parsing]], choices: list[SplitChoice], options: StorageOptions, relabels: bool = False
 ) -> list[Manifest]:
@@ -87,6 +98,7 @@ def find_manifests(
         lists = [one for one in given if not one.dataset]
         for manifest, split in zip(lists, named_by_paths([one.given_name for one in lists]), strict=True):
             manifest.named_split = split
+        _refuse_misnamed_datasets(given)
     found = []
     for manifest in given:
         names = _parts_of(manifest)
@@ -100,6 +112,7 @@ def find_manifests(
     only = choices[0].only
     # The other folders are not read, since a test set may well have no labels.
     wanted = [one for one in found if not (only and one.is_part and one.named_split != only)]
+    wanted = wanted or [one for one in found if not one.is_walked]  # a column of theirs may name it
     if only and not wanted:
         raise no_such_split(only, [Part(one.name, one.named_split) for one in found])
     return wanted
@@ -116,5 +129,6 @@ def naming_the_other_splits(manifest: Manifest, manifests: list[Manifest]) -> It
             raise
         wanted = next(filter(is_training_name, named), named[0])
         raise ManifestError(
-            f"{error}\nTo write another of the folder's splits alone, give --only-split {wanted}."
+            f"{error}\nTo write some of the folder's splits, give their folders or lists in its place. "
+            f"To write one alone, give --only-split {wanted}."
         ) from None

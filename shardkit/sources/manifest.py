@@ -116,6 +116,12 @@ class Manifest:
 
     def open(self, files: ExitStack) -> tuple[RowStream, TextFile | None]:
         """Let the right reader settle the dialect. Return the rows and, of a list, its text. `files` closes it."""
+        stream, text = self._read(files)
+        if self.named_split and self._file and not self.database:  # the images of val.txt may be in val/
+            stream = stream._replace(folder=stream.folder or self.named_split)
+        return stream, text
+
+    def _read(self, files: ExitStack) -> tuple[RowStream, TextFile | None]:
         parsing = self.parsing
         if self.dataset:
             return self.dataset.stream(), None

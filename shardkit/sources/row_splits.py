@@ -8,17 +8,31 @@ import numpy as np
 
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, ManifestError, UsageError
-from shardkit.names import SPLIT_WORDS, split_words
+from shardkit.names import split_words
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt
 from shardkit.runtime.validation import check_split
 from shardkit.schema.block import Block
 from shardkit.sources.sniffing import Description
-from shardkit.sources.splits import FolderSplits, Part, distinct, folder_splits, where_they_differ
+from shardkit.sources.splits import (
+    FolderSplits,
+    Part,
+    distinct,
+    folder_splits,
+    is_for_evaluation,
+    looks_held_out,
+    where_they_differ,
+)
 
 MAX_SPLITS = 100
 _MAX_PARTS = 10 * MAX_SPLITS
 _MAY_HAVE_A_WORD = re.compile("train|val|dev|test|out")
+
+
+def _is_held_out(folder: str, split: str | None) -> bool:
+    """Say whether a folder counts though no other names a split. An absolute one may pass through /home/dev/."""
+    is_absolute = folder.startswith("/") or ":" in folder
+    return is_for_evaluation(split) and (not is_absolute or looks_held_out(f"{folder}/"))
 
 
 class RowSplits:
@@ -29,6 +43,7 @@ class RowSplits:
         self._has_column = False
         self._numbers: dict[str | FolderSplits, int] = {}  # of the parts, by a column's value or by their folders
         self._examples: list[str] = []  # for each of those, the value or the first folder
+        self._lines: dict[str, int] = {}  # the first that has each value
         self._blocks: list[Array] = []
         self.remarks: list[str] = []
 
@@ -63,8 +78,10 @@ class RowSplits:
         if self._manifest.splits.ignore or not parsed:
             pass
         elif self._has_column:
-            by_value = {value: self._number(value, value) for value in dict.fromkeys(parsed.cells["split"])}
-            numbers[has_parsed] = list(map(by_value.__getitem__, parsed.cells["split"]))
+            values = parsed.cells["split"]
+            by_value = {value: self._number(value, value) for value in dict.fromkeys(values)}
+            self._lines |= {value: parsed.lines[values.index(value)] for value in by_value.keys() - self._lines.keys()}
+            numbers[has_parsed] = list(map(by_value.__getitem__, values))
         else:
             numbers[has_parsed] = self._of_folders(parsed.paths)
         block.cells.pop("split", None)
@@ -94,39 +111,48 @@ class RowSplits:
                 return [None] * len(self._examples)
             if not manifest.splits.only:
                 raise ManifestError(
-                    f"{manifest.name}: {excerpt(unusual[0])} in the split column is no usual name of a split. "
-                    f"Give {self._description.split_option} to have a split for each value, "
+                    f"{manifest.name}, line {self._lines[unusual[0]]}: {excerpt(unusual[0])} in the split column is no "
+                    f"usual name of a split. Give {self._description.split_option} to have a split for each value, "
                     "or --ignore-splits to put all rows in one."
                 )
         named = [self._split_of_value(value) if value else None for value in self._examples]
-        is_for_evaluation = SPLIT_WORDS.get(manifest.named_split or "") is False
-        if is_for_evaluation and distinct(named) == ["train"] and not manifest.splits.split:
+        if is_for_evaluation(manifest.named_split) and distinct(named) == ["train"] and not manifest.splits.split:
             raise ManifestError(
                 f"{manifest.name} is named for the split '{manifest.named_split}', but its split column says "
                 "'train'. Give --split once for each manifest."
             )
         return named
 
-    def _named_by_folders(self) -> list[str | None]:
-        manifest, folders = self._manifest, [key for key in self._numbers if isinstance(key, tuple)]
+    @property
+    def folders(self) -> list[FolderSplits]:
+        return [key for key in self._numbers if isinstance(key, tuple)]
+
+    def _named_by_folders(self, beside: list[FolderSplits]) -> list[str | None]:
+        manifest, folders = self._manifest, self.folders
         named = where_they_differ(folders)
         if manifest.is_walked and not manifest.is_part:  # the folders are the data's own, so even one word counts
             return named if any(named) else [splits[0] if splits else None for splits in folders]
         # A list's paths may pass through any folder. A list that is named for one split overrules them.
-        if len(distinct(named)) > 1:
-            if not manifest.named_split and len(split_words(manifest.name.rpartition("/")[2])) != 1:
-                return named
+        if not manifest.named_split and len(split_words(manifest.name.rpartition("/")[2])) != 1:
+            together = where_they_differ(folders + beside)
+            if len(distinct(together)) > 1 or any(map(_is_held_out, self._examples, together)):
+                return named if len(distinct(named)) > 1 else together[: len(folders)]
+        elif len(distinct(named)) > 1:
             self.remarks.append(f"its name says more than its folders for {', '.join(distinct(named))}: one split")
         return [None] * len(folders)
 
-    def parts(self) -> list[Part]:
-        """Return the parts in the order of their numbers, once all rows are in. There is at least one."""
+    def _place(self, example: str) -> str:
+        if self._has_column and not example:
+            return f"the empty cell on line {self._lines[example]} of {self._manifest.name}"
+        return f"the {'value' if self._has_column else 'folder'} {excerpt(example)} in {self._manifest.name}"
+
+    def parts(self, beside: list[FolderSplits]) -> list[Part]:
+        """Return the parts in the order of their numbers, once all rows are in. There is at least one.
+
+        `beside` are the folders on the paths of all lists whose names say nothing.
+        """
         name = self._manifest.name
-        named = self._named_by_column() if self._has_column else self._named_by_folders()
+        named = self._named_by_column() if self._has_column else self._named_by_folders(beside)
         if not any(named):
             return [Part(name, self._manifest.named_split)] * max(1, len(named))
-        kind = "value" if self._has_column else "folder"
-        return [
-            Part(f"the {kind} {excerpt(example)} in {name}", split)
-            for example, split in zip(self._examples, named, strict=True)
-        ]
+        return [Part(self._place(example), split) for example, split in zip(self._examples, named, strict=True)]

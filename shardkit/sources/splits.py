@@ -4,13 +4,14 @@ A column, a folder and the name of a list or a shard all come down to a `Part`, 
 """
 
 import posixpath
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from shardkit.errors import ManifestError, UsageError
-from shardkit.names import SPLIT_WORDS, split_named
+from shardkit.names import SPLIT_WORDS, is_training_name, split_named, split_words
 from shardkit.runtime.validation import check_split
 
 FolderSplits = tuple[str, ...]  # the splits that the folders on a path name, from the top down
@@ -61,13 +62,20 @@ def distinct(splits: Iterable[str | None]) -> list[str]:
     return list(dict.fromkeys(filter(None, splits)))
 
 
+def is_for_evaluation(split: str | None) -> bool:
+    return bool(split and split_words(split)) and not is_training_name(split or "")
+
+
 def no_such_split(wanted: str, parts: Sequence[Part]) -> UsageError:
     named = distinct(part.split for part in parts) or ["train"]
     return UsageError(f"the data names no split '{wanted}'. Give --only-split one of: {', '.join(named)}.")
 
 
-def destinations(parts: Sequence[Part], choice: SplitChoice) -> list[str | None]:
-    """Return the split that each part goes to, or None if it is left out. Refuse where that would be a guess."""
+def destinations(parts: Sequence[Part], choice: SplitChoice, remedy: str) -> list[str | None]:
+    """Return the split that each part goes to, or None if it is left out.
+
+    Refuse where that would be a guess. `remedy` says how to name the split of a part that has none.
+    """
     named = distinct(part.split for part in parts)
     if choice.ignore:
         return [choice.split or "train"] * len(parts)
@@ -88,9 +96,9 @@ def destinations(parts: Sequence[Part], choice: SplitChoice) -> list[str | None]
     if unnamed := [part for part in parts if not part.split]:
         example = next(part for part in parts if part.split)
         raise ManifestError(
-            f"{example.place} stands for the split '{example.split}', but {unnamed[0].place} names no split. Give "
-            f"--only-split {example.split} to take that split alone, or --ignore-splits to put all rows in one. "
-            "Several manifests take --split once for each, and `index` takes it with --shards."
+            f"{example.place} stands for the split '{example.split}', but {unnamed[0].place} names no split. "
+            f"{remedy} Or give --only-split {example.split} to take that split alone, or --ignore-splits to put all "
+            "rows in one."
         )
     return [part.split for part in parts]
 
@@ -105,16 +113,31 @@ def folder_splits(folder: str) -> FolderSplits:
 def where_they_differ(folders: Sequence[FolderSplits]) -> list[str | None]:
     """Return the split that each folder names below those that all share, since /home/dev/ says nothing."""
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))))
-    return [splits[shared] if len(splits) > shared else None for splits in folders]
+    below = [splits[shared:] for splits in folders]
+    # A training folder may be divided again as a whole, as into train/train/ and train/val/.
+    for name in filter(is_training_name, distinct(splits[0] for splits in below if splits)):
+        inner = {splits[1:2] for splits in below if splits[:1] == (name,)}
+        if len(inner) > 1 and all(inner):
+            below = [splits[1:] if splits[:1] == (name,) else splits for splits in below]
+    return [splits[0] if splits else None for splits in below]
+
+
+def looks_held_out(path: str) -> bool:
+    """Say whether a list is named for evaluation, or its folder's name ends in such a word, as in ic13_test/gt.txt."""
+    folder, file = posixpath.split(path)
+    return is_for_evaluation(split_named(file) or split_named(re.split("[-_ /]", folder)[-1]))
 
 
 def named_by_paths(paths: Sequence[str]) -> list[str | None]:
     """Return the split that each of several lists or folders stands for, by its own name or by its folder's."""
-    folders, files = zip(*map(posixpath.split, paths), strict=True)
+    folders, files = list(map(posixpath.dirname, paths)), list(map(posixpath.basename, paths))
     by_file, by_folder = list(map(split_named, files)), where_they_differ(list(map(folder_splits, folders)))
     if len(distinct(by_folder)) > 1 and len(distinct(by_file)) < 2:
         return by_folder
-    # A word in some folder's name is otherwise no evidence: it may be the name of a project or a disk.
+    # A word in some folder's name is otherwise little evidence: it may be the name of a project or a disk.
     if len(set(files)) == 1 or any(posixpath.basename(folder).lower() in SPLIT_WORDS for folder in folders):
         return [own or of_folder for own, of_folder in zip(by_file, by_folder, strict=True)]
-    return by_file
+    return [
+        own or (of_folder if looks_held_out(path) else None)
+        for path, own, of_folder in zip(paths, by_file, by_folder, strict=True)
+    ]

@@ -170,7 +170,7 @@ def _shards_to_adopt(store: Store, pattern: str | None, choice: SplitChoice, ear
     if choice == SplitChoice():
         chosen = [name for name in chosen if name not in known]
     parts = [Part(f"the shard {excerpt(name)}", split_named(name)) for name in chosen]
-    decided = destinations(parts, choice) if parts else []
+    decided = destinations(parts, choice, "Adopt it first, with --shards and --split.") if parts else []
     found = known | {name: split for name, split in zip(chosen, decided, strict=True) if split}
     return {name: found[name] for name in sorted(names & found.keys())}
 

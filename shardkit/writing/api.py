@@ -130,7 +130,7 @@ def write(
             for source in sources:
                 with naming_the_other_splits(source, sources):
                     spool.add(source, label_options, quiet, when_large=pool.start)
-            destinations = Destinations(spool, quiet)
+            destinations = Destinations(spool, output.index if append else None, quiet)
             settings = settle(requested, sources, destinations.splits, output.index)
             row_splits = destinations.numbers(settings.splits)
             plan = make_plan(settings, spool, starting_point(settings.splits), row_splits, is_in_place, extend_charset)

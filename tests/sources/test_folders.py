@@ -53,7 +53,7 @@ def test_a_folder_per_class(tmp_path, out, monkeypatch):
         (["1/2/a.jpg", "2/2/b.jpg"], "more than one folder down"),
         (["a/1.jpg", "b/1.jpg", "gt.txt"], "'gt.txt', which may be the manifest"),
         (["a/data.mdb", "b/1.jpg"], "'a/data.mdb'"),
-        (["a/1.jpg"], "under two folders"),
+        (["a/1.jpg"], "fewer than two folders"),
     ],
 )
 def test_folders_that_may_be_no_classes(tmp_path, names, message):

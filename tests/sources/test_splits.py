@@ -58,6 +58,15 @@ WAYS = {
     ),
     "folders with label files": (".", in_folders("train/a.jpg", "train/b.jpg", "val/c.jpg")),
     "deeper folders": (".", in_folders("book1/train/a.jpg", "book2/train/b.jpg", "book2/val/c.jpg")),
+    "a training folder that is divided again": (
+        ".",
+        in_folders("train/train/a.jpg", "train/train/b.jpg", "train/val/c.jpg"),
+    ),
+    "folders on the paths of several lists": (
+        "x.txt y.txt",
+        dict.fromkeys(["train/a.jpg", "train/b.jpg", "val/c.jpg"])
+        | {"x.txt": "train/a.jpg\ta\ntrain/b.jpg\tb", "y.txt": "val/c.jpg\tc"},
+    ),
     "folders on a list's paths": (
         "m.txt",
         dict.fromkeys(["dev/train/a.jpg", "dev/train/b.jpg", "dev/val/c.jpg"])
@@ -125,8 +134,10 @@ def test_out_may_lie_beside_the_splits(tmp_path):
     [
         ("test.txt", {"test.txt": "a.jpg\ta\nb.jpg\tb"}),
         ("synth.txt real.txt", {"synth.txt": "a.jpg\ta", "real.txt": "b.jpg\tb"}),
-        ("my_test/x.txt y.txt", {"my_test/x.txt": "../a.jpg\ta", "y.txt": "b.jpg\tb"}),
-        ("m.txt", {"m.txt": "test/a.jpg\ta\nother/b.jpg\tb", "test/a.jpg": None, "other/b.jpg": None}),
+        ("my_train/x.txt y.txt", {"my_train/x.txt": "../a.jpg\ta", "y.txt": "b.jpg\tb"}),
+        ("dev/x.txt dev/y.txt", {"dev/x.txt": "../a.jpg\ta", "dev/y.txt": "../b.jpg\tb"}),
+        ("m.txt", {"m.txt": "train/a.jpg\ta\nother/b.jpg\tb", "train/a.jpg": None, "other/b.jpg": None}),
+        ("m.txt", {"m.txt": "test/a.jpg\ta\ntest/x/b.jpg\tb", "test/a.jpg": None, "test/x/b.jpg": None}),
         ("train.txt", {"train.txt": "train/a.jpg\ta\nval/b.jpg\tb", "train/a.jpg": None, "val/b.jpg": None}),
         ("m.csv", {"m.csv": "path,text,split\na.jpg,a,all\nb.jpg,b,all"}),
     ],
@@ -177,6 +188,8 @@ ALL = {"train": ["a", "b", "c"]}
             {"train": ["a"], "Rest": ["b"], "val": ["c"]},
         ),
         (".", in_folders("train/d.jpg", "more/e.jpg"), r"--only-split \w+", {"train": ["d"]}),
+        ("synth.txt ic_test/gt.txt", LISTS | {"ic_test/gt.txt": "../c.jpg\tc"}, r"--only-split \w+", {"test": ["c"]}),
+        ("m.txt", {"m.txt": "a.jpg\ta\ntest/d.jpg\td", "test/d.jpg": None}, r"--only-split \w+", {"test": ["d"]}),
     ],
 )
 def test_a_refusals_own_advice_works(tmp_path, out, monkeypatch, arguments, files, advice, expected):
@@ -206,3 +219,79 @@ def test_the_names_of_adopted_shards(written, tmp_path):
         shardkit.index(tmp_path, split="train", quiet=True)
     shardkit.index(tmp_path, shards="other*", split="train", quiet=True)
     assert shardkit.index(tmp_path, quiet=True).splits == {"holdout": 20, "minival": 20, "train": 40, "test": 20}
+
+
+def test_a_training_folder_that_is_divided_again_beside_a_test_folder(tmp_path, out):
+    write(lay(tmp_path / "source", in_folders("train/train/a.jpg", "train/val/b.jpg", "test/c.jpg")), out)
+    assert splits(out) == {"train": ["a"], "val": ["b"], "test": ["c"]}
+
+
+@pytest.mark.parametrize("value", ["", "tarin"])
+def test_an_odd_split_cell_is_named_by_its_line(tmp_path, out, value):
+    with pytest.raises(ManifestError, match="line 3"):
+        write(lay(tmp_path, IMAGES | {"m.csv": COLUMN.format("split", value)}) / "m.csv", out)
+
+
+def test_each_list_finds_its_images_in_the_folder_of_its_split(tmp_path, out):
+    files = {"train/1.png": pixels(1), "val/1.png": pixels(2), "train.txt": "1.png\ta", "val.txt": "1.png\tb"}
+    source = lay(tmp_path / "source", files)
+    write(source, out)
+    for split in "train", "val":
+        assert shardkit.open(out, split)[0].image == (source / split / "1.png").read_bytes()
+
+
+def test_datasets_are_merged_unless_a_name_says_otherwise(tmp_path, out):
+    lay(tmp_path, IMAGES | LISTS)
+    for manifest, name in ("train.txt", "one"), ("synth.txt", "two"), ("val.txt", "val"):
+        write(tmp_path / manifest, tmp_path / name)
+    assert write([tmp_path / "one", tmp_path / "two"], tmp_path / "both").splits == {"train": 2}
+    with pytest.raises(ManifestError, match=r"named for the split 'val'.*--split once for each"):
+        write([tmp_path / "one", tmp_path / "val"], out)
+    write([tmp_path / "one", tmp_path / "val"], out, split=["train", "val"])
+    assert splits(out) == {"train": ["a"], "val": ["c"]}
+
+
+@pytest.mark.parametrize(
+    ("runs", "grown", "split"),
+    [
+        (["train.txt val.txt"], "val.txt", "val"),
+        (["train.txt"], "val.txt", "val"),
+        (["train.txt", "synth.txt --split hard"], "synth.txt", "hard"),
+        (["train.txt val.txt"], "train.txt", "train"),
+        (["val.txt"], "val.txt", "train"),
+        (["train.txt"], "synth.txt", "train"),
+    ],
+)
+def test_another_splits_list_is_not_appended_to_train(tmp_path, out, monkeypatch, runs, grown, split):
+    monkeypatch.chdir(lay(tmp_path, IMAGES | LISTS))
+    for arguments in runs:
+        assert run("write", *arguments.split(), out)[0] == 0
+    lay(tmp_path, {grown: LISTS[grown] + "\nd.jpg\td", "d.jpg": pixels(50)})
+    status, said = run("write", grown, out, "--append")
+    assert (status == 0) == (split == "train")
+    if status:
+        assert run("write", grown, out, "--append", *re.search(r"--split \w+", said)[0].split())[0] == 0
+    assert "d" in splits(out)[split]
+
+
+@pytest.mark.parametrize("inside", ["train", "train/cat"])
+def test_a_dataset_among_images_never_hides_them(tmp_path, inside):
+    source = lay(tmp_path, dict.fromkeys(["train/cat/1.jpg", "train/dog/2.jpg", "val/cat/3.jpg", "val/dog/4.jpg"]))
+    with pytest.raises(ManifestError, match=r"1\.jpg.*would not be read"):
+        write(source, source / inside, overwrite=True)
+    assert write(source, source / "shards").splits == {"train": 2, "val": 2}
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_a_folder_that_only_wraps_another_names_that(tmp_path, out, is_zipped):
+    files = ["pets/train/cat/1.jpg", "pets/train/dog/2.jpg", "pets/val/cat/3.jpg", "pets/val/dog/4.jpg"]
+    source = lay(tmp_path / "source", dict.fromkeys(files))
+    with pytest.raises(ManifestError, match="only one folder") as refusal:
+        write(shutil.make_archive(source, "zip", source) if is_zipped else source, out)
+    assert write(str(refusal.value).split()[-1], out).splits == {"train": 2, "val": 2}
+
+
+def test_only_split_takes_what_a_column_in_a_splits_folder_names(tmp_path, out):
+    files = {f"train/{name}": data for name, data in WAYS["a column"][1].items()}
+    write(lay(tmp_path / "source", files | {"test/d.jpg": None, "test/m.txt": "d.jpg\td"}), out, only_split="val")
+    assert splits(out) == {"val": ["c"]}

@@ -82,7 +82,7 @@ def test_tfrecords_are_adopted_unchanged(tf, corpus, tmp_path, out, compression)
         ("train-00000-of-00002", range(100)),
         ("train-00001-of-00002", range(100, 250)),
         ("val.tfrecord", range(250, 300)),
-        ("empty.tfrecord", ()),
+        ("train-empty.tfrecord", ()),
     ):
         tfrecord(tf, out / name, samples(rows), options=compression)
     before = tree(out)

@@ -115,10 +115,12 @@ def _other_labels(store: Store, images: list[str], files: list[str]) -> str:
 
 def _doubt(store: Store, folders: list[str], images: list[str], lists: list[str]) -> str:
     """Say why a folder may not be one of classes."""
+    if len(named_lists := list(filter(split_words, lists))) > 1:
+        return f"it holds {', '.join(map(excerpt, named_lists[:4]))}, which may be the manifests to give together."
     if lists:
         return f"it holds {excerpt(lists[0])}, which may be the manifest to give."
     if len(folders) < 2:
-        return f"it has no .gt.txt files, and under two folders of images. {_GIVE_A_LIST}"
+        return f"it has no .gt.txt files, and fewer than two folders of images. {_GIVE_A_LIST}"
     if pair := mask_folders.pair_by_contents(store, folders):
         is_paired = mask_folders.have_same_names(store, *pair)
         fix = "If it does, give --dialect mask-folders." if is_paired else LIST_THE_PAIRS
@@ -135,6 +137,8 @@ def _refuse_unless_classes(store: Store, top: list[str], folders: list[str], sam
     if masks and pictures and len(folders) == 2 and masks != pictures:
         raise ManifestError(f"{problem}: {excerpt(masks[0])} seems to hold masks. {LIST_THE_PAIRS}")
     images, lists = list(filter(IMAGE.search, sample)), lists_among(top + sample)
+    if len(folders) == 1 and not lists and images and all(path.count("/") > 1 for path in images):
+        raise ManifestError(f"{problem}: it holds only one folder. Give that in its place: {store.sub(folders[0])}")
     doubt = _doubt(store, folders, images, lists)
     # Other files for each image, such as boxes in XML, explain a doubt but raise none.
     if doubt or mask_folders.mask_beside_image(images):

@@ -50,11 +50,23 @@ def _sorted(names: Iterator[str]) -> Iterator[list[str]]:
         yield from _merged(files)
 
 
+def _refuse_images_in_dataset(store: Store, folder: str, names: list[str]) -> None:
+    """A dataset's folder is passed over, which must not hide any images."""
+    inner = [name for name in names if name.endswith("/") and not name.startswith((*HIDDEN, PRIVATE))]
+    paths = chain(map(folder.__add__, store.scan(folder)), *(walk(store, folder + name) for name in inner))
+    if image := next(filter(IMAGE.search, paths), None):
+        raise ManifestError(
+            f"{store.locate(folder)} is OUT or holds a dataset, so its images, such as {excerpt(image)}, would not be "
+            "read. Keep datasets in folders of their own."
+        )
+
+
 def _walk(store: Store, folder: str) -> Iterator[list[str]]:
     if folder.count("/") > _MAX_DEPTH:
         raise ManifestError(f"{store.locate(folder)} is over the limit of {_MAX_DEPTH} folders deep. Is it a loop?")
     for names in _sorted(store.scan(folder)):
         if folder and f"{PRIVATE}/" in names:  # a dataset, such as the one that this run writes
+            _refuse_images_in_dataset(store, folder, names)
             return
         if not any_has(names, "/") and not any_has(["", *names], "\n."):  # no folder, and nothing hidden
             yield list(map(folder.__add__, names))
