@@ -75,3 +75,30 @@ def test_a_second_header_with_more_columns_is_refused(parse):
 def test_a_second_header_may_rename_a_column_that_is_not_used(parse):
     rows = parse("file,text,writer\n1.png,file,text\nfile,text,author\n2.png,b,ada\n")
     assert (rows[0], rows[-1]) == (("1.png", "file"), ("2.png", "b"))
+
+
+@pytest.mark.parametrize(
+    ("form", "column"), [("-> {}", 3), ("= {}", 3), ("- {}", 3), ("{} 0.91", 2), ("0.5 {}", 3), ("=> {} 1.0", 3)]
+)
+def test_an_arrow_or_a_score_on_every_row_is_refused(parse, form, column):
+    rows = [("1.png", "north gate"), ("2.png", "way")]
+    text = "".join(f"{path} {form.format(label)}\n" for path, label in rows)
+    with pytest.raises(ManifestError, match=rf"--label-column {column} .* --dialect space"):
+        parse(text)
+    assert parse(text, label_column=column) == rows
+    assert parse(text, dialect="space") == [(path, form.format(label)) for path, label in rows]
+
+
+@pytest.mark.parametrize(
+    "labels", [["- ab", "cd ef"], ["EUR 0.91", "EUR 2.50"], ["12 + 3 =", "45 + 6 ="], ['"a"', "b"]]
+)
+def test_other_words_are_part_of_the_label(parse, labels):
+    rows = [(f"{number}.png", label) for number, label in enumerate(labels)]
+    assert parse("".join(f"{path} {label}\n" for path, label in rows)) == rows
+
+
+def test_quotes_on_every_row_of_a_space_list_go(parse):
+    text = '1.png "north  gate"\n2.png "12"" pipe"\n'
+    assert parse(text) == [("1.png", "north  gate"), ("2.png", '12" pipe')]
+    assert parse(text, dialect="space") == [("1.png", '"north  gate"'), ("2.png", '"12"" pipe"')]
+    assert parse('1.png "a b" train\n2.png "c" val\n') == [("1.png", "a b"), ("2.png", "c")]
