@@ -8,7 +8,7 @@ from shardkit.errors import Fault
 from shardkit.runtime.arrays import any_has
 from shardkit.schema.block import Block
 
-SPACE_TOKEN = re.compile(r"<(?:space|sp)>", re.IGNORECASE)
+SPACE_TOKEN = re.compile(r"<(?:space|sp)>|\{space\}|\[space\]", re.IGNORECASE)
 _USUAL = " |,"
 _LATEX = re.compile(r"\\[A-Za-z{}]|[_^] \{ ")
 _STAND_IN = "\0"  # for a space while the label is taken apart; no label has one

@@ -102,3 +102,8 @@ def test_quotes_on_every_row_of_a_space_list_go(parse):
     assert parse(text) == [("1.png", "north  gate"), ("2.png", '12" pipe')]
     assert parse(text, dialect="space") == [("1.png", '"north  gate"'), ("2.png", '"12"" pipe"')]
     assert parse('1.png "a b" train\n2.png "c" val\n') == [("1.png", "a b"), ("2.png", "c")]
+
+
+@pytest.mark.parametrize("end", ["\x1a", "\r\n\x1a"])
+def test_the_end_mark_of_dos_is_no_part_of_a_label(parse, end):
+    assert parse(f"1.png a\r\n2.png b{end}") == [("1.png", "a"), ("2.png", "b")]

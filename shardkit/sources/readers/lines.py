@@ -182,7 +182,7 @@ def whole_lines(texts: Iterable[str], name: str) -> Iterator[Lines]:
         if text:
             yield (lines := _tidy(line, text))
             line += lines.size
-    if rest:
+    if rest := rest.rstrip("\x1a"):  # with which DOS ends a file
         yield _tidy(line, rest + "\n")._replace(is_ended=False)
 
 

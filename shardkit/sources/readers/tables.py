@@ -17,6 +17,7 @@ from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headers
 from shardkit.sources.readers.columns import ColumnHead, choose
 from shardkit.sources.readers.lines import Head, TextFile, most
 from shardkit.sources.readers.quoting import Layout, QuoteEvidence, Table, whole_cells
+from shardkit.sources.separators import likely_separator
 
 SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 _MAX_COLUMNS = 1000
@@ -128,6 +129,8 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         choice = choose(name, columns, _with_paddle_label(columns, parsing))
     else:
         as_rest = " If the label is all that follows the path, give --dialect comma." if columns[0].names_images else ""
+        if as_rest and likely_separator([line.partition(separator)[2] for line in lines]) == separator:
+            as_rest += f" If each cell is one of its characters, give --label-separator '{separator}'."
         choice = choose(name, columns, parsing, as_rest)
     # Where the header, or else every row, has a space after the separator, it is no part of a label.
     spaced = [header_line] if header_line else lines
