@@ -93,7 +93,7 @@ def test_the_names_that_could_be_lists():
 
 
 def test_a_dataset_inside_a_folder_is_no_part_of_it(tmp_path):
-    lay(tmp_path, {"cat/1.jpg": None, "dog/1.jpg": None, "train/__shardkit__/x.json": "", "train/preview.png": None})
+    lay(tmp_path, {"cat/1.jpg": None, "dog/1.jpg": None, "train/__shardkit__/x.json": "", "train/train-00000.tar": ""})
     assert read(tmp_path) == [("cat/1.jpg", "cat"), ("dog/1.jpg", "dog")]
 
 
