@@ -63,14 +63,14 @@ def images_among(forms: list[Form]) -> Array:
     return np.concatenate([stored, *(own[own != stored] for own in others)]) if others else stored
 
 
-def label_hashes(block: Block, form: Form, schema: Schema) -> Array:
+def label_hashes(rows: Block | Sidecar, form: Form, schema: Schema) -> Array:
     """Where the label is a file, such as a mask, it is the file's contents that count."""
     if isinstance(schema.label, FileField):
         return form[f"{schema.label.file}_hash"]
-    return content_hashes(block.encoded(schema.label.name))
+    return content_hashes(rows.encoded(schema.label.name))
 
 
-def sample_hashes(block: Block, form: Form, schema: Schema) -> Array:
+def sample_hashes(rows: Block | Sidecar, form: Form, schema: Schema) -> Array:
     """Return a hash of each row's image together with its label."""
-    both: Array = form["image_hash"] * np.uint64(1_000_003) + label_hashes(block, form, schema)
+    both: Array = form["image_hash"] * np.uint64(1_000_003) + label_hashes(rows, form, schema)
     return both

@@ -150,12 +150,15 @@ class PackedTexts:
         starts, stops = self._edges[positions], self._edges[positions + 1]
         return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 
+    def separated(self) -> bytes:
+        """Return the texts with a NUL after each. No stored text holds one."""
+        return np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0).tobytes()
+
     def tolist(self) -> list[str]:
         if len(self.sizes) <= _FEW:
             return [str(self.data[start:stop], "utf-8") for start, stop in pairwise(self._edges.tolist())]
-        # Decoding and splitting all at once is three times as fast as a loop. No stored text holds a NUL.
-        separated = np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0)
-        return separated.tobytes().decode().split("\0")[:-1]
+        # Decoding and splitting all at once is three times as fast as a loop.
+        return self.separated().decode().split("\0")[:-1]
 
     def characters(self) -> tuple[Array, Array]:
         """Return the code points of all texts end to end, and each text's count of them."""

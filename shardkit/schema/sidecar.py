@@ -77,6 +77,10 @@ class Sidecar:
             self._cells[name] = PackedTexts(self[f"{name}s"].data, self[f"{name}_length"])
         return self._cells[name]
 
+    def encoded(self, name: str) -> list[bytes]:
+        """Return a column of cells as UTF-8, as a block does."""
+        return self.cells(name).separated().split(b"\0")[:-1]
+
     def block(self, schema: Schema) -> Block:
         """Return the samples as rows that can be written again. Each one's line is its number in the dataset."""
         cells = {name: self.cells(name).tolist() for name in schema.cells}

@@ -8,8 +8,8 @@ from shardkit.dataset.hashes import Form, label_hashes
 from shardkit.dataset.index import Index
 from shardkit.dataset.paths import Roots
 from shardkit.runtime.arrays import Array, among, repeated, sorted_together
-from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
+from shardkit.schema.sidecar import Sidecar
 from shardkit.storage import Store
 from shardkit.writing.stored import StoredContents
 
@@ -33,12 +33,13 @@ class Conflict:
     example: str
 
 
-def _ranked_labels(twice: Array, block: Block, form: Form, schema: Schema) -> Array:
+def _ranked_labels(twice: Array, sidecar: Sidecar, form: Form, schema: Schema) -> Array:
     """For the rows whose image is among `twice`, return its place there and half of the label's hash, as one number."""
-    block.numbers |= form
-    rows = block.where(among(form["image_hash"], twice))
-    places = twice.searchsorted(rows.numbers["image_hash"]).astype(np.uint64)
-    ranked: Array = places << np.uint64(32) | label_hashes(rows, rows.numbers, schema) >> np.uint64(32)
+    order = np.argsort(form["image_hash"])  # which spares the cache
+    images, labels = form["image_hash"][order], label_hashes(sidecar, form, schema)[order]
+    places = twice.searchsorted(images)
+    is_twice = twice.take(places, mode="clip") == images
+    ranked: Array = places[is_twice].astype(np.uint64) << np.uint64(32) | labels[is_twice] >> np.uint64(32)
     return ranked
 
 
@@ -81,8 +82,8 @@ class Comparison:
     def _note_conflict(self, split: str, twice: Array) -> None:
         if not len(twice):
             return
-        rows, schema = self._contents(split).rows(), self._index.schema
-        ranked = sorted_together(_ranked_labels(twice, block, forms[0], schema) for block, forms in rows)
+        shards, schema = self._contents(split).by_shard(), self._index.schema
+        ranked = sorted_together(_ranked_labels(twice, sidecar, forms[0], schema) for sidecar, forms in shards)
         differences = ranked[1:] ^ ranked[:-1]
         has_other_label = (differences > 0) & (differences < 2**32)
         if len(places := np.unique(ranked[1:][has_other_label] >> np.uint64(32))):

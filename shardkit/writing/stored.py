@@ -72,13 +72,10 @@ class StoredContents:
                     yield sidecar, old_hashes(self._shards, number, sidecar)
                 bar.update(len(sidecar))
 
-    def rows(self) -> Iterator[tuple[Block, list[Form]]]:
-        return ((sidecar.block(self._shards.schema), forms) for sidecar, forms in self.by_shard())
-
     def images(self) -> Iterator[Array]:
         return (images_among(forms) for _, forms in self.by_shard())
 
     def sorted_samples(self) -> Array:
         """Return the hashes of each image together with its label."""
         schema = self._shards.schema
-        return sorted_together(sample_hashes(block, form, schema) for block, forms in self.rows() for form in forms)
+        return sorted_together(sample_hashes(rows, form, schema) for rows, forms in self.by_shard() for form in forms)
