@@ -3,13 +3,14 @@
 #   test_install.sh                 from a wheel and from a git URL, with no extras, and run the main job
 #   test_install.sh oldest PYTHON   with the oldest dependencies that setup.cfg allows, and run the tests
 #   test_install.sh newest PYTHON   likewise with the newest
-# The last two need uv, and a PYTHON whose own environment has a CPU build of torch. More arguments go to pytest.
+# The last two need uv. More arguments go to pytest.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$project" clone
+cp clone/.python-version .
 
 if [ $# = 0 ]; then
   python3 -m venv build
@@ -40,14 +41,12 @@ PYTHON
 fi
 
 resolution=$([ "$1" = oldest ] && echo lowest-direct || echo highest)
-"$2" -m venv --system-site-packages env
+"$2" -m venv env
 export VIRTUAL_ENV=$work/env
-uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,azure,http,sftp,dask,lmdb,parquet,tensorflow]'
+uv pip install --quiet --resolution "$resolution" --editable './clone[s3,gcs,azure,http,sftp,dask,lmdb,parquet,tensorflow,torch]'
 uv pip freeze --quiet --exclude-editable >pins.txt
 uv pip install --quiet --constraint pins.txt gcp-storage-emulator hypothesis 'moto[s3,server]' \
-  mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset
-# By pip, which unlike uv sees the CPU build of torch outside this environment, and so leaves it in place.
-env/bin/python -m pip install --quiet --constraint pins.txt accelerate albumentations jax lightning transformers
+  mfusepy pytest pytest-timeout pytest-xdist tfrecord webdataset accelerate albumentations jax lightning transformers
 env/bin/python --version
 grep -iE '^(numpy|fsspec|opencv|pillow|tensorflow|s3fs|dask|msgspec|zlib.ng|lmdb)' pins.txt | xargs
 cd clone

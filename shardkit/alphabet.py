@@ -143,9 +143,9 @@ class Alphabet:
             saved.write(text.encode() + b"\n")
 
     @classmethod
-    def load(cls, file: Location) -> "Alphabet":
+    def load(cls, file: Location) -> Alphabet:
         folder, name = connect_parent(file)
         try:
             return cls(**json.loads(folder.get(name) or b""))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise LabelError(f"{folder.locate(name)} is missing, or was not written by Alphabet.save") from None

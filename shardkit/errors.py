@@ -35,7 +35,7 @@ class ImageTooLarge(ShardkitError):
     """An image within the limits does not fit in this machine's memory."""
 
     @classmethod
-    def at(cls, place: str) -> "ImageTooLarge":
+    def at(cls, place: str) -> ImageTooLarge:
         return cls(
             f"{place}: {Fault.OUT_OF_MEMORY.detail}. Scale it down, or give the command more memory or fewer "
             "--workers; then run it again."
@@ -46,7 +46,7 @@ class UnclearDepth(ShardkitError):
     """The images of more than 8 bits are on no one scale."""
 
     @classmethod
-    def at(cls, place: str, cause: str) -> "UnclearDepth":
+    def at(cls, place: str, cause: str) -> UnclearDepth:
         return cls(
             f"{place}: {Fault.UNCLEAR_DEPTH.detail}: {cause}. Give --white-level, as in 4095 for 12 bits, 65535 for 16 "
             "or 1 for floats; values above it become white, and negative ones black. Images on different scales need "
@@ -57,7 +57,7 @@ class UnclearDepth(ShardkitError):
 class FatalRow(ShardkitError):
     """A task met a row with one of the `FATAL` faults. The driver, which can name the row, catches this."""
 
-    def __init__(self, position: int, fault: "Fault") -> None:
+    def __init__(self, position: int, fault: Fault) -> None:
         super().__init__(position, fault)
         self.position, self.fault = position, fault
 
@@ -66,7 +66,7 @@ class OutputError(ShardkitError):
     """The output folder is occupied, locked or full."""
 
     @classmethod
-    def of(cls, place: str, error: OSError) -> "OutputError":
+    def of(cls, place: str, error: OSError) -> OutputError:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         fix = "Free some space, and the same command resumes" if full else "Choose a folder that you can write to"
         return cls(f"cannot write to {place}: {error.strerror or error}. {fix}.")
@@ -93,7 +93,7 @@ class DatasetError(ShardkitError):
     place: tuple[str, int | None, str]  # for damage: the file, the record, and what is wrong
 
     @classmethod
-    def at(cls, file: str, record: int | None, problem: str) -> "DatasetError":
+    def at(cls, file: str, record: int | None, problem: str) -> DatasetError:
         error = cls(
             f"{file}{'' if record is None else f', record {record}'}: {problem}. "
             "Restore it from a copy, or write the dataset to a new folder; if it was just overwritten, open it anew."
@@ -164,7 +164,7 @@ class Fault(IntEnum):
 
     detail: str
 
-    def __new__(cls, number: int, detail: str = "") -> "Fault":
+    def __new__(cls, number: int, detail: str = "") -> Fault:
         fault = int.__new__(cls, number)
         fault._value_, fault.detail = number, detail
         return fault

@@ -46,19 +46,19 @@ class Loadable:
         """The class names by id, if the labels are names."""
         return self.mixture.schema.label.classes
 
-    def batches(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> "Loader":
+    def batches(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> Loader:
         """Return an iterable of batches of NumPy arrays, with `len`. Each pass is a new epoch. Keras takes it."""
         from shardkit.adapters.numpy import NumpyLoader  # only the loaders need OpenCV
 
         return NumpyLoader(self.mixture, LoaderOptions.parse(batch_size, options))
 
-    def torch_loader(self, batch_size: int, *, pin_memory: bool = False, **options: Unpack[LoaderKeywords]) -> "Loader":
+    def torch_loader(self, batch_size: int, *, pin_memory: bool = False, **options: Unpack[LoaderKeywords]) -> Loader:
         """As `batches`, with torch tensors and NCHW images. `text` is a list."""
         from shardkit.adapters.torch import TorchLoader
 
         return TorchLoader(self.mixture, replace(LoaderOptions.parse(batch_size, options), pin_memory=pin_memory))
 
-    def torch_dataset(self, **options: Unpack[SampleKeywords]) -> "TorchDataset":
+    def torch_dataset(self, **options: Unpack[SampleKeywords]) -> TorchDataset:
         """Return a map-style dataset with the loaders' pixels, for a trainer or a DataLoader. It has `collate`."""
         from shardkit.adapters.torch_dataset import TorchDataset
 

@@ -143,7 +143,9 @@ def growth(bench: Bench) -> None:
             .ravel()
             .tolist()
         )
-        (manifest := words.with_name("grown.txt")).write_text("".join(map("{}\t{}\n".format, paths, labels)) * rows)
+        (manifest := words.with_name("grown.txt")).write_text(
+            "".join(map("{}\t{}\n".format, paths, labels, strict=True)) * rows
+        )
         warm(images_of(words))
         title = f"{rows * len(paths):,} rows, {shards:,} shards, labels of {length}, alphabet of {alphabet:,}"
         _grown(bench, title, manifest, "32x100x1", "--shard-size", -(-rows * len(paths) // shards))

@@ -14,7 +14,7 @@ class Relay:
         self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024))
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
 
-    def __enter__(self) -> "Relay":
+    def __enter__(self) -> Relay:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         return self
 

@@ -79,7 +79,7 @@ def _for_sending(value: Any) -> Any:
 class Fetched(Sequence[Any]):
     """Samples that were built as batches. They are cut apart only if something other than `collate` looks at them."""
 
-    def __init__(self, dataset: "TorchDataset", batches: list[Batch]) -> None:
+    def __init__(self, dataset: TorchDataset, batches: list[Batch]) -> None:
         self._dataset, self.batches = dataset, batches
 
     @cached_property

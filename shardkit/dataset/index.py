@@ -163,7 +163,7 @@ class Index:
     def roots(self) -> list[RecordedRoot]:
         return sorted({RecordedRoot(*root) for run in self.runs for root in run.roots}, key=lambda root: root[:2])
 
-    def without(self, names: Collection[str]) -> "Index | None":
+    def without(self, names: Collection[str]) -> Index | None:
         """Return the dataset less some splits, or None if nothing else is in it."""
         splits = {name: other for name, other in self.splits.items() if name not in names}
         runs = [run for run in self.runs if run.split not in names]
@@ -200,7 +200,7 @@ class Index:
         store.put(INDEX_FILE, (text + "\n").encode(errors="backslashreplace"))
 
     @classmethod
-    def load(cls, store: Store) -> "Index | None":
+    def load(cls, store: Store) -> Index | None:
         data = store.get(INDEX_FILE)
         if data is None:
             return None

@@ -47,7 +47,7 @@ class RecordedRoot(NamedTuple):
     real_root: str | None = None  # where a link in the root led when the rows were read
 
     @classmethod
-    def of(cls, first_row: int, root: str, drop_prefix: str | None) -> "RecordedRoot":
+    def of(cls, first_row: int, root: str, drop_prefix: str | None) -> RecordedRoot:
         real_root = os.path.realpath(root) if root.startswith("/") else root
         return cls(first_row, root, drop_prefix and redact(drop_prefix), None if real_root == root else real_root)
 

@@ -27,7 +27,7 @@ class StoredImage(bytes):
     white_level: float | None
 
     @classmethod
-    def of(cls, data: bytes, shape: Shape, white_level: float | None) -> "StoredImage":
+    def of(cls, data: bytes, shape: Shape, white_level: float | None) -> StoredImage:
         image = cls(data)
         image.shape, image.white_level = shape, white_level
         return image
@@ -58,7 +58,7 @@ class Sample:
         shape = FORMAT_NAMES.index(self.format), self.height, self.width, self.channels
         return _decoded(self.image, shape, channels, None)
 
-    def pil(self, channels: int | None = None) -> "Image.Image":
+    def pil(self, channels: int | None = None) -> Image.Image:
         """Return the same pixels as a Pillow image of mode "L" or "RGB"."""
         from PIL import Image
 

@@ -110,7 +110,7 @@ class ShardReader(RecordReader):
         self.starts = bounds(np.array([shard.count for shard in shards]))
 
     @classmethod
-    def of(cls, store: Store, index: Index, *splits: str) -> "ShardReader":
+    def of(cls, store: Store, index: Index, *splits: str) -> ShardReader:
         return cls(store, [shard for split in splits for shard in index.shards(split)], index.schema)
 
     def __len__(self) -> int:

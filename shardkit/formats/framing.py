@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from importlib import import_module
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 import numpy as np
 
 from shardkit.images.common import SHAPE, Shape
-from shardkit.runtime.arrays import Array, T
+from shardkit.runtime.arrays import Array
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 class ShardFormat(Protocol):
@@ -26,7 +24,7 @@ def shard_format(name: str) -> ShardFormat:
     return cast(ShardFormat, import_module(f"shardkit.formats.{name}"))
 
 
-class Memo(dict[Key, T]):
+class Memo[Key: Hashable, T](dict[Key, T]):
     """Remembers a function's results, up to a bound. Looking up a column takes a third of `lru_cache`'s time."""
 
     def __init__(self, function: Callable[[Key], T]) -> None:

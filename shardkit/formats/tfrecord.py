@@ -98,6 +98,6 @@ def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
     offsets["image"] = lengths(features)
     envelopes = _envelope.of((offsets["image"] + sizes).tolist())
     heads, crcs = list(map(itemgetter(0), envelopes)), map(itemgetter(1), envelopes)
-    crcs = map(extend_crc, map(extend_crc, crcs, features), images)
+    crcs = map(extend_crc, map(extend_crc, crcs, features, strict=True), images, strict=True)
     block.numbers |= {f"{name}_offset": lengths(heads) + offset for name, offset in offsets.items()}
     return joined(heads, features, images, crc_fields(crcs))

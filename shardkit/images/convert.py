@@ -148,7 +148,7 @@ def deep_colours(data: bytes, shown: Array, largest: int) -> Array:
     return values
 
 
-def _from_pillow(data: bytes, image: "Image.Image") -> Picture:
+def _from_pillow(data: bytes, image: Image.Image) -> Picture:
     from shardkit.images import pillow
 
     largest = pillow.largest_value(data, image)

@@ -46,7 +46,7 @@ class WhiteLevel(NamedTuple):
     is_given: bool = False
 
     @classmethod
-    def given(cls, value: float | None, option: str = "--white-level") -> "WhiteLevel":
+    def given(cls, value: float | None, option: str = "--white-level") -> WhiteLevel:
         if value is None:
             return cls()
         if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not 0 < value < math.inf:

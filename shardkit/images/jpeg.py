@@ -250,7 +250,7 @@ def _ordinary(files: Sequence[bytes]) -> Array:
 
 def _complained_of(files: list[bytes]) -> list[int]:
     """Return the positions of the files that the decoder has something to say about."""
-    decodings = map(len, map(simplejpeg.decode_jpeg, files, *map(repeat, CHECK_OPTIONS)))
+    decodings = map(len, map(simplejpeg.decode_jpeg, files, *map(repeat, CHECK_OPTIONS), strict=False))
     done: list[int] = []
     failed: list[int] = []
     while True:

@@ -82,7 +82,7 @@ def load(data: bytes) -> Image.Image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
         return image
-    except (BadImage, MemoryError):
+    except BadImage, MemoryError:
         raise
     except UnidentifiedImageError:
         raise BadImage(Fault.NOT_AN_IMAGE) from None

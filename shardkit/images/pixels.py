@@ -73,7 +73,7 @@ def decode(
             return pixels
         if image_format == PNG:
             return with_channels(decode_png(png.parse(data)), channels)
-    except (ValueError, cv2.error):
+    except ValueError, cv2.error:
         # Adopted shards, and those that an earlier check let through, hold files as they were before any repair.
         repaired, _ = check(data)
         if repaired == data:

@@ -35,7 +35,7 @@ class MaskRule:
         return self != MaskRule()
 
     @classmethod
-    def parse(cls, threshold: int | None, mapping: str | Mapping[Any, int] | None) -> "MaskRule":
+    def parse(cls, threshold: int | None, mapping: str | Mapping[Any, int] | None) -> MaskRule:
         if mapping is None:
             return cls(None if threshold is None else whole_number("--mask-threshold", threshold, 1))
         if threshold is not None:

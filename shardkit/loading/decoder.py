@@ -27,7 +27,7 @@ from shardkit.loading.transform import (
     stacked,
 )
 from shardkit.loading.view import BatchRequest, View
-from shardkit.runtime.arrays import Array, T, by_group, pick, scramble, slices_by_size
+from shardkit.runtime.arrays import Array, by_group, pick, scramble, slices_by_size
 from shardkit.schema.field import Batch, FileField, Spec
 
 _MAX_MAPS = 128  # each holds a file descriptor
@@ -162,7 +162,7 @@ class Decoder:
                     field.trim(batch)
             yield batch
 
-    def _by_split(self, sources: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
+    def _by_split[T](self, sources: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
         """Call a function with each split and the positions of its samples, and put the results back in order."""
         if len(self.readers) == 1:
             return function(0, np.arange(len(sources)))

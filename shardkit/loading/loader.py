@@ -169,7 +169,7 @@ class Loader:
                 split.shards.confirm_present()  # it may have died of a shard that was cut
             raise
 
-    def _batches(self, current: Pass) -> Generator[Any, None, None]:
+    def _batches(self, current: Pass) -> Generator[Any]:
         """Yield the rest of an epoch. The workers stop if it is not read to its end."""
         self.diagnosis.pipeline = pipeline = self._start(current.order, current.start)
         left = current.steps
@@ -188,7 +188,7 @@ class Loader:
             if left:
                 pipeline.close()
 
-    def __iter__(self) -> Generator[Any, None, None]:
+    def __iter__(self) -> Generator[Any]:
         # A generator, so that the rank and the epoch are settled only when the first batch is asked for.
         current = self.sampler.next_pass()
         self.sampler.announce(current.order)
@@ -209,6 +209,6 @@ def _rebuilt(kind: type[Loader], arguments: bytes, position: Any) -> Loader:
     return loader
 
 
-def _close_all(pipelines: "weakref.WeakSet[Pipeline]") -> None:
+def _close_all(pipelines: weakref.WeakSet[Pipeline]) -> None:
     for pipeline in list(pipelines):
         pipeline.close()

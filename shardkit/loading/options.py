@@ -39,10 +39,10 @@ class Mixture(NamedTuple):
         return self.splits[0].schema
 
     @classmethod
-    def weighted(cls, splits: list[OpenSplit], given: Sequence[float] | None, samples: int | None) -> "Mixture":
+    def weighted(cls, splits: list[OpenSplit], given: Sequence[float] | None, samples: int | None) -> Mixture:
         try:
             weights = list(map(float, [len(split.shards) for split in splits] if given is None else given))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             weights = []
         if len(weights) != len(splits) or not all(0 <= weight < math.inf for weight in weights) or not any(weights):
             raise UsageError(f"mix needs a weight of 0 or more for each of its {len(splits)} datasets; got {given!r}")
@@ -130,7 +130,7 @@ class LoaderOptions:
     pin_memory: bool = False
 
     @classmethod
-    def parse(cls, batch_size: int, keywords: SampleKeywords) -> "LoaderOptions":
+    def parse(cls, batch_size: int, keywords: SampleKeywords) -> LoaderOptions:
         given: dict[str, Any] = {"batch_size": batch_size, **keywords}
         if "pin_memory" in given:
             raise UsageError("pin_memory is an option of torch_loader alone")

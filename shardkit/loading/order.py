@@ -182,7 +182,7 @@ class Order:
                 ranked = cells[lane].ravel()[np.argsort(keys[lane].ravel(), kind="stable")]
                 cells[lane] = ranked.reshape(len(steps), -1)[turns]
             pool = Step(pool.samples.take(cells), pool.draws.take(cells))
-        return list(map(Step, *pool))
+        return list(map(Step, *pool, strict=True))
 
     def pools(self, epoch: int, first_step: int, widths: Callable[[Array], Array] | None) -> Iterator[list[Step]]:
         """Yield the global batches from `first_step` on, a pool at a time. With `widths`, similar ones go together."""
@@ -194,7 +194,7 @@ class Order:
         if self.tail:
             last = self._resolve(np.arange(self.regular * self.batch, self.total), epoch)
             pieces = (np.split(column, np.cumsum(self.tail)[:-1]) for column in last)
-            yield list(map(Step, *pieces))[max(first_step - self.regular, 0) :]
+            yield list(map(Step, *pieces, strict=True))[max(first_step - self.regular, 0) :]
 
 
 @dataclass(frozen=True)

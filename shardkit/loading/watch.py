@@ -4,11 +4,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from shardkit.runtime.display import printable
 
-Yielded = TypeVar("Yielded")
 _NOTICEABLE = 0.05  # of the time
 
 
@@ -49,7 +48,7 @@ class Verdict:
         gain = f"at most {self.most_gain:.2f}x" if self.most_gain < 100 else "over 100x"
         return f"bound by input: {figures}. A faster loader could make it {gain} as fast. {self.detail}".strip()
 
-    def explained(self, source: Any) -> "Verdict":
+    def explained(self, source: Any) -> Verdict:
         """Add the cause, if the batches are from one of shardkit's loaders."""
         diagnosis = getattr(getattr(source, "loader", source), "diagnosis", None)
         if self.bound == "model" or getattr(diagnosis, "pipeline", None) is None:
@@ -65,7 +64,7 @@ def to_stderr(verdict: Verdict) -> None:
 OnVerdict = Callable[[Verdict], object] | None
 
 
-class Watched(Generic[Yielded]):
+class Watched[Yielded]:
     """Yields what its iterable does, and has its attributes. `verdict` is that of the last pass."""
 
     def __init__(self, iterable: Iterable[Yielded], report: OnVerdict) -> None:
@@ -101,6 +100,6 @@ class Watched(Generic[Yielded]):
                 self._report(self.verdict)
 
 
-def watch(loader: Iterable[Yielded], report: OnVerdict = to_stderr) -> Watched[Yielded]:
+def watch[Yielded](loader: Iterable[Yielded], report: OnVerdict = to_stderr) -> Watched[Yielded]:
     """Wrap any iterable of batches. Each pass ends with a verdict, which goes to `report`."""
     return Watched(loader, report)

@@ -1,14 +1,12 @@
 """Work on whole columns, which spares Python a loop over their rows."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from itertools import islice
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any
 
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
-T = TypeVar("T")
 _SHORT = 32  # bytes; up to here, an index for each byte costs less than an object for each span
 _FEW = 32  # positions, which are not worth a look at their order
 
@@ -46,19 +44,13 @@ def as_slice(positions: Array) -> slice | None:
     return None
 
 
-def pick(items: Sequence[T], positions: Iterable[int] | slice) -> list[T]:
+def pick[T](items: Sequence[T], positions: Iterable[int] | slice) -> list[T]:
     if isinstance(positions, slice):
         return list(items[positions])
     return [items[at] for at in positions]
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
-        yield batch
-
-
-def interleaved(columns: Sequence[list[T]]) -> list[T]:
+def interleaved[T](columns: Sequence[list[T]]) -> list[T]:
     """Return the first of each column, then the second of each, and so on. `zip` takes five times as long."""
     values = columns[0] * len(columns)
     for first, column in enumerate(columns):
@@ -71,12 +63,18 @@ def any_has(texts: Iterable[str], piece: str) -> bool:
     return piece in "\n".join(texts)
 
 
+def shared_start(texts: Sequence[str]) -> str:
+    """Return the characters that all texts begin with."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return next((first[:at] for at, character in enumerate(first) if character != last[at]), first)
+
+
 def split_by_key(values: Array, keys: Array) -> list[Array]:
     """Split `values` wherever their key changes."""
     return np.split(values, np.flatnonzero(np.diff(keys)) + 1)
 
 
-def by_group(keys: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
+def by_group[T](keys: Array, function: Callable[[int, Array], list[T]]) -> list[T]:
     """Call a function with each key and the positions that have it, and put the results back in order."""
     order = np.argsort(keys, kind="stable")
     results = [result for group in split_by_key(order, keys[order]) for result in function(int(keys[group[0]]), group)]

@@ -26,13 +26,12 @@ from functools import partial
 from importlib import import_module
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import psutil
 
 from shardkit.errors import ShardkitError, WorkerDied, WorkerError
 from shardkit.runtime import machine
-from shardkit.runtime.arrays import T
 
 _ENVIRONMENT = {
     # A worker has one core to itself.
@@ -48,7 +47,6 @@ _BOOT = f"import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); from {
 _OPEN_FILES = 4096
 _SIZE_BYTES = 8  # before each message
 _FIRST_BYTES = 1 << 17
-Tag = TypeVar("Tag")
 Call = Callable[[], Any]
 
 # Seconds of work. Starting workers costs about half of that.
@@ -167,7 +165,7 @@ class Worker:
         try:
             _send(self.channels[channel], call)
             answer = _receive(self.channels[channel])
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise WorkerDied from None
         result, error = pickle.loads(answer)
         if error:
@@ -206,7 +204,7 @@ class UsedStore(Protocol):
     def warm_up(self) -> None: ...
 
 
-def in_background(function: Callable[[], T]) -> Future[T]:
+def in_background[T](function: Callable[[], T]) -> Future[T]:
     """Make a call in a thread that cannot hold up the process's exit, as an executor's would."""
     future = Future[T]()
 
@@ -304,7 +302,7 @@ class Pool(ExitStack):
         if self._asked or self._cluster or seconds > (_WORTH_FORKS if self._can_fork() else _WORTH_INTERPRETERS):
             self.start()
 
-    def run(self, tasks: Iterable[tuple[Tag, Call]]) -> Iterator[tuple[Tag, Any]]:
+    def run[Tag](self, tasks: Iterable[tuple[Tag, Call]]) -> Iterator[tuple[Tag, Any]]:
         """Yield each task's tag with its result, as they finish."""
         if not self._submit:
             yield from ((tag, call()) for tag, call in tasks)

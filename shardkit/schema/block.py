@@ -39,7 +39,7 @@ class Block:
     _encoded: dict[str, list[bytes]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, paths: list[str], labels: list[str], lines: Sequence[int] | Array) -> "Block":
+    def of(cls, paths: list[str], labels: list[str], lines: Sequence[int] | Array) -> Block:
         if isinstance(lines, range):  # which NumPy would go through one by one
             lines = np.arange(lines.start, lines.stop)
         numbers: dict[str, Array] = {"line": np.asarray(lines, np.int64), "fault": np.zeros(len(paths), np.uint8)}
@@ -88,17 +88,17 @@ class Block:
             self._encoded[name] = list(map(str.encode, self.cells[name]))
         return self._encoded[name]
 
-    def take(self, positions: Array) -> "Block":
+    def take(self, positions: Array) -> Block:
         wanted = as_slice(positions) or positions.tolist()
         cells = {name: pick(column, wanted) for name, column in self.cells.items()}
         files = {name: pick(column, wanted) for name, column in self.files.items()}
         return Block(cells, {name: column[positions] for name, column in self.numbers.items()}, files)
 
-    def where(self, is_wanted: Array) -> "Block":
+    def where(self, is_wanted: Array) -> Block:
         """Return some of the rows. If they are all, it is this very block."""
         return self if is_wanted.all() else self.take(np.flatnonzero(is_wanted))
 
-    def good(self) -> "Block":
+    def good(self) -> Block:
         return self.where(self.faults == 0)
 
     def reject(self, positions: int | list[int] | Array, fault: Fault) -> None:
@@ -109,7 +109,7 @@ class Block:
         """Yield the position and the fault of each bad row."""
         return ((at, Fault(self.faults[at])) for at in np.flatnonzero(self.faults).tolist())
 
-    def storable(self) -> "Block":
+    def storable(self) -> Block:
         """Reject the rows with a NUL or half a surrogate pair, which JSON and file names can hold and text cannot."""
         for name, cells in self.cells.items():
             if _is_storable("".join(cells)):
@@ -120,7 +120,7 @@ class Block:
                     self.reject(at, Fault.BAD_ROW if name == "path" else Fault.BAD_LABEL)
         return self
 
-    def with_several_paths(self, several: dict[int, list[str]]) -> "Block":
+    def with_several_paths(self, several: dict[int, list[str]]) -> Block:
         """Return the rows with some of them repeated, once for each of their several paths."""
         paths = [several.get(at, [path]) for at, path in enumerate(self.paths)]
         block = self.take(np.arange(len(self)).repeat(lengths(paths)))
@@ -135,7 +135,7 @@ class PackedTexts:
         self.data, self.sizes = data, sizes
 
     @classmethod
-    def of(cls, encoded: list[bytes]) -> "PackedTexts":
+    def of(cls, encoded: list[bytes]) -> PackedTexts:
         return cls(b"".join(encoded), lengths(encoded))
 
     @cached_property
@@ -146,7 +146,7 @@ class PackedTexts:
         start, stop = self._edges[at : at + 2]
         return str(self.data[start:stop], "utf-8")
 
-    def take(self, positions: Array) -> "PackedTexts":
+    def take(self, positions: Array) -> PackedTexts:
         starts, stops = self._edges[positions], self._edges[positions + 1]
         return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 

@@ -128,7 +128,7 @@ class ClassField(Field):
     def value(self, cell: str) -> int:
         try:
             return int(cell) if self.names is None else self._ids[cell]
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise LabelError(f"{excerpt(cell)} is not one of the classes") from None
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:

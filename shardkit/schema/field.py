@@ -52,9 +52,7 @@ class TextOptions(NamedTuple):
 class LabelStats:
     """What one manifest's labels hold. `Field.parse` adds each block to it."""
 
-    def __init__(
-        self, manifest: str, field_type: "type[Field]", are_names: bool = False, is_typed: bool = False
-    ) -> None:
+    def __init__(self, manifest: str, field_type: type[Field], are_names: bool = False, is_typed: bool = False) -> None:
         self.manifest, self.field_type = manifest, field_type
         self.are_names = are_names  # the user has said that they are no ids
         self.is_typed = is_typed  # they come from a manifest, whose spelling can still be mended
@@ -66,7 +64,7 @@ class LabelStats:
 class LabelLimits:
     """Which labels a loader leaves out, and how many those are. `Field.usable` counts them."""
 
-    def __init__(self, max_length: int | None, time_steps: "Callable[[Sidecar], Array | int] | None") -> None:
+    def __init__(self, max_length: int | None, time_steps: Callable[[Sidecar], Array | int] | None) -> None:
         self.max_length, self.time_steps = max_length, time_steps
         self.left_out: Counter[str] = Counter()  # by reason
         self.stripped: Counter[str] = Counter()  # by character
@@ -128,7 +126,7 @@ class Field(ABC):
         return set()
 
     @classmethod
-    def for_labels(cls, stats: list[LabelStats], stored: "Field | None") -> Self:
+    def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
         """Return an empty field that suits a run's labels. `stored` is the field that the run adds to."""
         return cls()
 
@@ -138,7 +136,7 @@ class Field(ABC):
 
     # Storing
 
-    def check_recipe(self, recipe: "Recipe", is_in_place: bool) -> None:
+    def check_recipe(self, recipe: Recipe, is_in_place: bool) -> None:
         """Refuse options that do not apply."""
         if recipe.mask_rule.is_given:
             raise UsageError("--mask-threshold and --mask-map need masks, and an OUT other than their source")
@@ -151,7 +149,7 @@ class Field(ABC):
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         """Return the extension of a tar member, and its contents for each row."""
 
-    def run_values(self, sidecars: "Iterable[Sidecar]") -> list[int] | None:
+    def run_values(self, sidecars: Iterable[Sidecar]) -> list[int] | None:
         """Return the values that the index lists for a run's shards, as its `mask_values`."""
         return None
 
@@ -172,7 +170,7 @@ class Field(ABC):
         """Return the value of one `Sample`."""
         return cell
 
-    def usable(self, sidecar: "Sidecar", limits: LabelLimits) -> Array | None:
+    def usable(self, sidecar: Sidecar, limits: LabelLimits) -> Array | None:
         """Return the records of a shard that a loader can use, or None for all of them."""
         if limits.max_length or limits.time_steps:
             raise UsageError("time_steps and max_label_length are for text, and this dataset has none")
@@ -201,14 +199,14 @@ class Field(ABC):
         return f'"{self.name}": {json_string(value) if isinstance(value, str) else json.dumps(value)}'
 
     @abstractmethod
-    def count(self, sidecar: "Sidecar") -> Mapping[str, int]:
+    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
         """Count how often a shard has each value."""
 
     def in_order(self, values: Iterable[str]) -> Iterable[str]:
         """Order the values of `count` for a report."""
         return values
 
-    def lengths(self, sidecar: "Sidecar") -> Array | None:
+    def lengths(self, sidecar: Sidecar) -> Array | None:
         """Return each value's length, if values have one."""
         return None
 
@@ -216,7 +214,7 @@ class Field(ABC):
         """Return lines for the top of `shardkit info`."""
         return []
 
-    def without_ids(self, sidecar: "Sidecar") -> set[str]:
+    def without_ids(self, sidecar: Sidecar) -> set[str]:
         """Return the values that a shard has and the index lacks."""
         return set()
 
@@ -230,7 +228,7 @@ class FileField(Field):
     needs_fill: ClassVar[str]  # the message for padding where there is no `default_fill`
 
     @abstractmethod
-    def encode(self, data: bytes, recipe: "Recipe", size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
+    def encode(self, data: bytes, recipe: Recipe, size: Size, stored_size: Size) -> tuple[bytes, dict[str, Array]]:
         """Check a file whose image has `size`, or raise `BadImage`. Return it as stored, and its sidecar values."""
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
@@ -247,7 +245,7 @@ class FileField(Field):
     def resized(self, array: Array, height: int, width: int) -> Array: ...
 
     @abstractmethod
-    def default_fill(self, sidecars: "Iterable[Sidecar]") -> int | None:
+    def default_fill(self, sidecars: Iterable[Sidecar]) -> int | None:
         """Return what the arrays of some shards are padded with, or None if the user must say."""
 
     @abstractmethod
@@ -275,7 +273,7 @@ class Schema:
         # The names of a row's files, each with the cell that holds its path.
         self.files = {"image": "path"} | {field.file: field.name for field in self.file_fields}
 
-    def encode_files(self, block: Block, at: int, recipe: "Recipe", size: Size, stored_size: Size) -> None:
+    def encode_files(self, block: Block, at: int, recipe: Recipe, size: Size, stored_size: Size) -> None:
         """Check and encode what a row's fields have in files, or raise `BadImage`."""
         for field in self.file_fields:
             files = block.files[field.file]
@@ -291,5 +289,5 @@ class Schema:
         return {"labels": self.label.type_name, **unused, **self.label.to_index()}
 
     @classmethod
-    def from_index(cls, keys: Mapping[str, Any]) -> "Schema":
+    def from_index(cls, keys: Mapping[str, Any]) -> Schema:
         return cls([field_type(keys["labels"]).from_index(keys)])

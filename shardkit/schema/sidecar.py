@@ -3,7 +3,7 @@
 It is one `.npy` structure of columns, so `numpy.load(file, mmap_mode="r")["width"]` needs no shardkit.
 """
 
-import re
+import io
 import shutil
 from collections.abc import Collection, Mapping
 from tempfile import SpooledTemporaryFile
@@ -18,8 +18,6 @@ from shardkit.storage import Store
 from shardkit.storage.base import Checksummed
 
 _MAX_BYTES = 2**31 - 1  # of a NumPy structure
-_HEADER_START = 10  # after NumPy's magic string, its version and the header's length
-_COLUMN = re.compile(r"\('([^']+)', '([^']+)', \(([0-9]+),\)\)")
 
 
 def optional_columns(schema: Schema) -> list[str]:
@@ -58,11 +56,10 @@ class Sidecar:
     """Views of the columns in a sidecar's bytes."""
 
     def __init__(self, data: bytes) -> None:
-        # NumPy reads a header with `ast`, which in Python 3.11 fails now and then when two threads use it at once.
-        end = data.index(b"\n", _HEADER_START) + 1
-        columns = _COLUMN.findall(data[_HEADER_START:end].decode())
-        layout = np.dtype([(name, kind, (int(count),)) for name, kind, count in columns])
-        structure = np.frombuffer(data, layout, offset=end)
+        header = io.BytesIO(data)
+        np.lib.format.read_magic(header)
+        _, _, layout = np.lib.format.read_array_header_1_0(header)
+        structure = np.frombuffer(data, layout, offset=header.tell())
         self._columns: dict[str, Array] = {name: structure[name][0] for name in layout.names or ()}
         self._cells: dict[str, PackedTexts] = {}
 

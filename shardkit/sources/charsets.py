@@ -73,7 +73,7 @@ class Charset:
     padding: tuple[int, ...] = ()  # the ids of entries such as <pad> and <blank>
 
     @classmethod
-    def load(cls, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> "Charset":
+    def load(cls, location: Location, encoding: str, first_id: int | None, options: StorageOptions) -> Charset:
         name, text = read_text(location, encoding, options)
         entries, own_first = charset_entries(name, text)
         starts_with_blank = own_first != 1 and (_is_blank(entries[0]) or entries[:3] == _SPACE_AS_BLANK)

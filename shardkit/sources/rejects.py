@@ -1,6 +1,5 @@
 """The spool's bad rows: spelled out, and what they have in common."""
 
-import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +10,7 @@ import numpy as np
 from shardkit.dataset.index import Reject
 from shardkit.dataset.paths import file_names
 from shardkit.errors import COPIES, Fault, TooManyRejects
-from shardkit.runtime.arrays import Array, frequencies
+from shardkit.runtime.arrays import Array, frequencies, shared_start
 from shardkit.runtime.display import counted, excerpt
 from shardkit.sources.spool import Spool
 
@@ -65,7 +64,7 @@ def advice(spool: Spool, alike: list[Reject], nothing_good: bool) -> str:
     description = next(one.description for one in spool.manifests if one.manifest.name == name)
     if alike[0].reason == Fault.FORBIDDEN.reason:
         return f"Check your permissions or credentials for {description.root}, and that --root is right. "
-    folder = posixpath.dirname(os.path.commonprefix(file_names([reject.path for reject in alike])))
+    folder = posixpath.dirname(shared_start(file_names([reject.path for reject in alike])))
     shared = f"They are all under {excerpt(folder)}. " if folder.strip("./") and not nothing_good else ""
     return shared + description.advice([reject.path for reject in alike if reject.manifest == name])
 

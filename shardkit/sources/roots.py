@@ -9,6 +9,7 @@ from itertools import islice
 from shardkit.dataset.paths import file_names
 from shardkit.errors import StorageError
 from shardkit.names import IMAGE_NAME
+from shardkit.runtime.arrays import shared_start
 from shardkit.runtime.display import printable
 from shardkit.storage import Files, LocalStore, Store
 
@@ -65,7 +66,7 @@ def _missing_extension(root: Files, names: list[str]) -> str | None:
 def root_advice(root: Files, home: Store, paths: Sequence[str]) -> str:
     """Say which options make missing paths resolve, having checked that they do. `home` holds the manifest."""
     names = a_few(file_names(paths))
-    shared = os.path.commonprefix(names)
+    shared = shared_start(names)
     prefixes = ["", *[shared[: at + 1] for at, character in enumerate(shared) if character == "/"][-_MAX_PREFIXES:]]
     found: list[tuple[tuple[int, int], str]] = []
     folders = _folders(root, home) if isinstance(root, Store) else []  # a database has none

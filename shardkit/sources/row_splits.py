@@ -135,7 +135,7 @@ class RowSplits:
         # A list's paths may pass through any folder. A list that is named for one split overrules them.
         if not manifest.named_split and len(split_words(manifest.name.rpartition("/")[2])) != 1:
             together = where_they_differ(folders + beside)
-            if len(distinct(together)) > 1 or any(map(_is_held_out, self._examples, together)):
+            if len(distinct(together)) > 1 or any(map(_is_held_out, self._examples, together, strict=False)):
                 return named if len(distinct(named)) > 1 else together[: len(folders)]
         elif len(distinct(named)) > 1:
             self.remarks.append(f"its name says more than its folders for {', '.join(distinct(named))}: one split")

@@ -25,7 +25,7 @@ class SplitChoice(NamedTuple):
     ignore: bool = False
     manifest: int | None = None  # the number of the one manifest that `split` was given for
 
-    def checked(self) -> "SplitChoice":
+    def checked(self) -> SplitChoice:
         for name in self.split, self.only:
             if name is not None:
                 check_split(name)

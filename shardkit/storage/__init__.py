@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkit.errors import Fault
-from shardkit.runtime.arrays import T, any_has
+from shardkit.runtime.arrays import any_has
 from shardkit.runtime.validation import Location as Location
 from shardkit.storage.address import ALIASES, ENDPOINTS, URL, Address
 from shardkit.storage.base import PRIVATE as PRIVATE, Answers, Files as Files, Store as Store, one_by_one, sizes_of
@@ -56,7 +56,7 @@ class Root(NamedTuple):
         store.retry_seconds = self.store.retry_seconds
         return store
 
-    def _routed(
+    def _routed[T](
         self,
         call: Callable[[Files, Sequence[str], Sequence[str]], Answers[T]],
         names: Sequence[str],

@@ -31,10 +31,10 @@ class Address:
     origin: str  # "s3://", "https://user@host:1"
     path: str  # for http, as the URL spells it
     query: str = ""
-    inner: "Address | None" = None  # the archive itself
+    inner: Address | None = None  # the archive itself
 
     @classmethod
-    def parse(cls, location: str | os.PathLike[str]) -> "Address":
+    def parse(cls, location: str | os.PathLike[str]) -> Address:
         text = os.fspath(location)
         if not text:
             raise UsageError("a path is empty; write . for the current folder")
@@ -70,7 +70,7 @@ class Address:
         return cls(protocol, f"{scheme}://{host}", path.rstrip("/"), mark + query)
 
     @classmethod
-    def _in_bucket(cls, protocol: str, scheme: str, rest: str) -> "Address":
+    def _in_bucket(cls, protocol: str, scheme: str, rest: str) -> Address:
         """The path starts with the bucket, which on Azure may be `container@account`."""
         host, _, path = rest.partition("/")
         if "@" in host and (protocol != "az" or ":" in host):
@@ -84,7 +84,7 @@ class Address:
         return cls(protocol, f"{scheme}://", rest.rstrip("/"))
 
     @classmethod
-    def _foreign(cls, protocol: str, text: str) -> "Address":
+    def _foreign(cls, protocol: str, text: str) -> Address:
         import fsspec
 
         try:
@@ -126,7 +126,7 @@ class Address:
         found |= zip(("username", "password"), map(unquote, user.split(":", 1)), strict=False)
         return {name: value for name, value in found.items() if value}
 
-    def parent(self) -> tuple["Address", str]:
+    def parent(self) -> tuple[Address, str]:
         """Split a file's address. A signed URL stays whole as the name, since its signature fits no other file."""
         folder, _, name = self.path.rpartition("/")
         if self.protocol == "http":

@@ -13,21 +13,20 @@ from bisect import bisect
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import google_crc32c
 
 from shardkit.errors import Fault, ShardkitError, StorageError, UsageError
 from shardkit.names import IMAGE_EXTENSION
 from shardkit.redaction import redact, redact_within
-from shardkit.runtime.arrays import T, pick
+from shardkit.runtime.arrays import pick, shared_start
 from shardkit.runtime.display import logger, printable
 from shardkit.storage.failures import Fatal, Refusal, Throttled
 from shardkit.storage.stamps import Contents, Status
 
 MAX_FILE_BYTES = 256_000_000
 
-Item = TypeVar("Item")
 Page = tuple[list[tuple[str, Status]], str | None]  # files by name, and the token of the next page
 PRIVATE = "__shardkit__"
 TEMPORARY = f"{PRIVATE}/tmp"
@@ -37,8 +36,8 @@ _PLAINLY_A_FILE = re.compile(rf"(?:{IMAGE_EXTENSION}|\.txt)$")
 
 # One try at a batch: (position, outcome) in any order. An exception as outcome means "unknown".
 # `Contents` answer for a run of positions, from the given one on.
-Outcomes = Generator[tuple[int, T | Fault | Exception], None, None]
-Answers = Iterator[tuple[int, T | Fault]]
+type Outcomes[T] = Generator[tuple[int, T | Fault | Exception]]
+type Answers[T] = Iterator[tuple[int, T | Fault]]
 
 _FAILURES_IN_A_ROW = 32
 _WARN_SECONDS = 5
@@ -48,7 +47,7 @@ _RENEW_SECONDS = 0.5  # a failure that passes sooner is not worth new connection
 class Backoff:
     """Back-off with jitter, which ends in a `StorageError` once failures have lasted too long."""
 
-    def __init__(self, store: "Files") -> None:
+    def __init__(self, store: Files) -> None:
         self._store = store
         self._has_warned = False
         self.reset()
@@ -110,7 +109,7 @@ def sizes_of(answers: Answers[Status]) -> Answers[int]:
     return ((at, status if isinstance(status, Fault) else status.size) for at, status in answers)
 
 
-def in_order(answers: Answers[T], count: int) -> list[T | Fault]:
+def in_order[T](answers: Answers[T], count: int) -> list[T | Fault]:
     found = dict(answers)
     return [found[position] for position in range(count)]
 
@@ -290,7 +289,7 @@ class Files(ABC):
         for name in names:
             at = bisect(known_good, name)
             neighbours = known_good[max(at - 1, 0) : at + 1]
-            nearest.add(max((len(os.path.commonprefix([name, other])), other) for other in neighbours)[1])
+            nearest.add(max((len(shared_start([name, other])), other) for other in neighbours)[1])
         asked = sorted(nearest)
         asked = asked[:: len(asked) // 4 + 1]
         with closing(call(asked)) as outcomes:
@@ -334,7 +333,7 @@ class Store(Files):
 
     def spans(self, names: Sequence[str], starts: Sequence[int], sizes: Sequence[int]) -> Sequence[bytes | Fault]:
         """As `ranges`, by column."""
-        return self.ranges(list(zip(names, starts, map(operator.add, starts, sizes), strict=True)))
+        return self.ranges(list(zip(names, starts, map(operator.add, starts, sizes, strict=True), strict=True)))
 
     def checksum(self, name: str, size: int, stop: threading.Event | None = None) -> int:
         """Return the CRC-32C of a file's first `size` bytes, or of those that can be read before `stop` is set."""
@@ -369,7 +368,7 @@ class Store(Files):
             self.prune(folder)
 
     @abstractmethod
-    def sub(self, folder: str) -> "Store":
+    def sub(self, folder: str) -> Store:
         """Return a folder below this one, or with `..` above it."""
 
     @abstractmethod

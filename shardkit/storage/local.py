@@ -21,7 +21,6 @@ from typing import IO, Any, NamedTuple
 import psutil
 
 from shardkit.errors import Fault, OutputError, StorageError
-from shardkit.runtime.arrays import T
 from shardkit.runtime.machine import spare_descriptors
 from shardkit.storage.base import PRIVATE, TEMPORARY, ByteRange, Outcomes, Store
 from shardkit.storage.stamps import Contents, Status, disk_stamps
@@ -79,7 +78,7 @@ def _contents(fd: int, transfer: Transfer = ALONE) -> Contents | Fault | OSError
         return Fault.FILE_TOO_LARGE
 
 
-def _with_file(path: str, read: Callable[[int], T]) -> T | Fault | OSError:
+def _with_file[T](path: str, read: Callable[[int], T]) -> T | Fault | OSError:
     try:
         fd = os.open(path, _READ)
         try:
@@ -107,10 +106,10 @@ def file_status(path: str, transfer: Transfer = ALONE) -> Status | Fault | OSErr
     return Status(status.st_size, *disk_stamps([status])) if stat.S_ISREG(status.st_mode) else Fault.NOT_A_FILE
 
 
-def _each(function: Callable[..., T], *columns: Iterable[Any]) -> list[T | Fault | OSError]:
+def _each[T](function: Callable[..., T], *columns: Iterable[Any]) -> list[T | Fault | OSError]:
     """As `map`, whose loop runs in C, with a failed call's outcome in its place."""
     results: list[T | Fault | OSError] = []
-    calls = map(function, *columns)
+    calls = map(function, *columns, strict=False)
     while True:
         try:
             results.extend(calls)
@@ -202,7 +201,7 @@ def read_spans(folder: str, names: Sequence[str], starts: Sequence[int], sizes: 
             fds = list(map(dict(zip(distinct, opened.fds, strict=True)).__getitem__, names[piece]))
             if _reads_from_disk() and hasattr(os, "posix_fadvise"):
                 _each(os.posix_fadvise, fds, starts[piece], sizes[piece], repeat(os.POSIX_FADV_WILLNEED))
-            found += map(os.pread, fds, sizes[piece], starts[piece])
+            found += map(os.pread, fds, sizes[piece], starts[piece], strict=False)
         except OSError:
             return None
         finally:
@@ -251,7 +250,7 @@ class LocalStore(Store):
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
 
-    def sub(self, folder: str) -> "LocalStore":
+    def sub(self, folder: str) -> LocalStore:
         return LocalStore(self.path(folder))
 
     def scratch_folder(self) -> str:
@@ -261,7 +260,7 @@ class LocalStore(Store):
         prefix = self.url + "/"
         return [name if name and name[0] == "/" else prefix + name for name in names]
 
-    def _by_latency(
+    def _by_latency[T](
         self,
         call: Callable[..., T | Fault | OSError],
         items: Sequence[Any],

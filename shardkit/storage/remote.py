@@ -68,7 +68,7 @@ class RemoteStore(Store):
     def _locate(self, name: str) -> str:
         return redact(replace(self.address, path=f"{self.address.path}/{name}").url)
 
-    def sub(self, folder: str) -> "RemoteStore":
+    def sub(self, folder: str) -> RemoteStore:
         other = copy.copy(self)  # which shares this one's connections
         other.address = replace(self.address, path=posixpath.normpath(f"{self.address.path}/{folder}"))
         other.url = other.address.url
@@ -84,7 +84,7 @@ class RemoteStore(Store):
     def _silence(self) -> float:
         return max(SILENT_SECONDS, self.retry_seconds / 2)
 
-    def _client(self) -> "Client":
+    def _client(self) -> Client:
         from shardkit.storage.clients import client_for
 
         backoff = Backoff(self)
@@ -139,7 +139,7 @@ class RemoteStore(Store):
                 )
 
     def pages(self, requests: Sequence[tuple[str, str]]) -> Sequence[Page | None]:
-        def page(client: "Client", request: tuple[str, str], _: Transfer) -> Awaitable[Page | None]:
+        def page(client: Client, request: tuple[str, str], _: Transfer) -> Awaitable[Page | None]:
             return client.page(self.address.join(request[0]), request[1])
 
         found = in_order(self._settle(partial(self._each, page), requests, ()), len(requests))
@@ -156,7 +156,7 @@ class RemoteStore(Store):
 
     @contextmanager
     def create(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
-        def upload(client: "Client", name: str, transfer: Transfer) -> Awaitable[None]:
+        def upload(client: Client, name: str, transfer: Transfer) -> Awaitable[None]:
             # A try that was given up may still be writing to its own temporary file.
             path, temporary = self._paths([name, f"{TEMPORARY}/{uuid.uuid4().hex}"])
             return client.upload(local, path, temporary, transfer)
@@ -174,7 +174,7 @@ class RemoteStore(Store):
         self._do(lambda client, name, _: client.prune(self.address.join(name)), [folder])
 
     def move(self, pairs: Sequence[tuple[str, str]]) -> None:
-        def move(client: "Client", pair: tuple[str, str], transfer: Transfer) -> Awaitable[None]:
+        def move(client: Client, pair: tuple[str, str], transfer: Transfer) -> Awaitable[None]:
             source, target = self._paths(pair)
             return client.move(source, target, transfer)
 

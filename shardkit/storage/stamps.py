@@ -30,7 +30,7 @@ class Contents(list[bytes]):
         super().__init__(files)
         self.stamps = stamps
 
-    def apart(self) -> Iterator["Contents"]:
+    def apart(self) -> Iterator[Contents]:
         return (Contents([data], [stamp]) for data, stamp in zip(self, self.stamps, strict=True))
 
 

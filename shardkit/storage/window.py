@@ -9,7 +9,7 @@ from typing import Any
 
 from shardkit.errors import Fault
 from shardkit.runtime.machine import spare_descriptors
-from shardkit.storage.base import MAX_FILE_BYTES, Item, Outcomes
+from shardkit.storage.base import MAX_FILE_BYTES, Outcomes
 from shardkit.storage.failures import Throttled
 
 BUDGET = 64_000_000
@@ -73,7 +73,7 @@ class _Batch:
         self.held = 0
         self.finished: queue.SimpleQueue[tuple[Call, float, Any]] = queue.SimpleQueue()
 
-    def wait(self, running: Collection["Call"], silence: float) -> list[tuple["Call", float, Any]]:
+    def wait(self, running: Collection[Call], silence: float) -> list[tuple[Call, float, Any]]:
         """Return the calls that have finished; none if for `silence` seconds no call has even made progress."""
         timeout = silence
         while timeout > 0:
@@ -144,7 +144,7 @@ def in_flight(launch: Callable[[list[Call]], None], count: int, window: Window, 
             yield call.position, outcome
 
 
-def in_threads(
+def in_threads[Item](
     function: Callable[[Item, Transfer], Any], items: Sequence[Item], window: Window, silence: float
 ) -> Outcomes[Any]:
     """Make blocking calls in daemon threads, so that one that is stuck cannot hold the process."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import batched
 from typing import Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from shardkit.dataset.index import Reject, write_rejects
 from shardkit.dataset.paths import file_names
 from shardkit.errors import Fault, StorageError, UsageError
 from shardkit.redaction import redact
-from shardkit.runtime.arrays import Array, batched, frequencies
+from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, human_size
 from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
@@ -147,7 +148,7 @@ def stat(
         raise UsageError("stat takes a list of paths")
     names = [os.fspath(path) for path in paths]
     files = Root(connect_images(root, storage_options), storage_options)
-    survey = SizeSurvey(files, partial(batched, names, _BATCH), len(names))
+    survey = SizeSurvey(files, lambda: map(list, batched(names, _BATCH, strict=False)), len(names))
     sizes = [size for found, _ in survey.results() for size in found.tolist()]
     # A bucket that forbids listing says "forbidden" of a missing key, which is believed if other files are there.
     if -Fault.FORBIDDEN in sizes and not survey.known_good:

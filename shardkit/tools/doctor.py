@@ -141,7 +141,7 @@ class Diagnosis:
             lines.append("That model would not wait.")
         return "\n".join([*lines, f"The limit: {self.limit}. {self.advice}"])
 
-    def conclude(self, **advice: str) -> "Diagnosis":
+    def conclude(self, **advice: str) -> Diagnosis:
         self.limit = "model" if self.waiting == 0 else min(self.rates, key=self.rates.__getitem__)
         # A transform that sleeps, or a store that is far slower than the decoder, is slow on an idle machine too.
         is_busy = self.rates["decode"] < 3 * min(self.rates.values())

@@ -47,7 +47,7 @@ def _tar_records(schema: Schema, image_extension: str, sidecar: Sidecar) -> Iter
     members = []
     for offsets, size in zip(member_offsets(list(sizes.values())), sizes.values(), strict=True):
         starts = sidecar["offset"].astype(int) + offsets
-        members.append(map(slice, starts.tolist(), (starts + size).tolist()))
+        members.append(map(slice, starts.tolist(), (starts + size).tolist(), strict=True))
     for row, *places in zip(sidecar["row"].tolist(), *members, strict=True):
         fields = {extension: [place] for extension, place in zip(sizes, places, strict=True)}
         yield ForeignRecord(0, 0, fields, f"{row:0{KEY_DIGITS}d}")

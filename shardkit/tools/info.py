@@ -29,7 +29,7 @@ class Spread:
     histogram: list[Bin]
 
     @classmethod
-    def of(cls, counts: Counter[int]) -> "Spread":
+    def of(cls, counts: Counter[int]) -> Spread:
         values, times = np.array(sorted(counts.items())).T
         least, greatest = int(values[0]), int(values[-1])
         step = math.ceil((greatest - least + 1) / _BINS)

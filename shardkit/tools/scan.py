@@ -7,10 +7,11 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import batched
 from typing import IO, Any, cast
 
 import google_crc32c
@@ -28,7 +29,7 @@ from shardkit.images.common import OTHER
 from shardkit.images.recipe import Recipe
 from shardkit.names import GZIP_START, IMAGE_EXTENSION
 from shardkit.redaction import redact_image
-from shardkit.runtime.arrays import batched, lengths
+from shardkit.runtime.arrays import lengths
 from shardkit.runtime.display import excerpt
 from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import Block
@@ -53,7 +54,7 @@ class SampleKeys:
     path: str | None = None
     labels: str | None = None  # a field type, or "none"
 
-    def settled(self, record: ForeignRecord, shard: str) -> "SampleKeys":
+    def settled(self, record: ForeignRecord, shard: str) -> SampleKeys:
         """Fill in from a shard's first sample what the user has not given."""
         listed = ", ".join(excerpt(name, 60) for name in sorted(record.fields)[:30]) or "none"
 
@@ -127,7 +128,7 @@ def _add_files(block: Block, name: str, places: list[Value | None], data: mmap.m
     block.numbers[f"{name}_length"] = lengths(block.files[name])
 
 
-def _block(found: Scan, data: mmap.mmap, records: list[ForeignRecord], first: int) -> Block:
+def _block(found: Scan, data: mmap.mmap, records: Sequence[ForeignRecord], first: int) -> Block:
     """Return some records as rows, with their files. A row's line is the number of its record."""
     keys, label, paths = found.keys, found.keys.field, []
     for number, record in enumerate(records, first):
@@ -211,7 +212,7 @@ def _scan(store: Store, name: str, keys: SampleKeys, lines: list[str]) -> Scan |
             raise foreign.Damage("it is no TFRecord or tar file, plain or gzipped")
         found, crc = None, _checksum(file)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for records in batched(_noted(foreign.records(format, file, data), lines), _BATCH):
+            for records in batched(_noted(foreign.records(format, file, data), lines), _BATCH, strict=False):
                 if found is None:
                     keys = keys.settled(records[0], store.locate(name))
                     origin = "adopted" if packed_crc is None else "gzip"

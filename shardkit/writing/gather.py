@@ -138,7 +138,7 @@ class FinishedGroup(NamedTuple):
         return header.encode() + b"\n" + outcomes.tobytes()
 
     @classmethod
-    def parse(cls, data: bytes) -> tuple["FinishedGroup", Array]:
+    def parse(cls, data: bytes) -> tuple[FinishedGroup, Array]:
         header, _, rest = data.partition(b"\n")
         (first_shard, shards, end), outcomes = json.loads(header), np.frombuffer(rest, OUTCOME)
         return cls(first_shard, [Shard(**shard) for shard in shards], end, bad_rows(outcomes)), outcomes

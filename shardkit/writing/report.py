@@ -24,7 +24,7 @@ class Reading:
     remarks: list[str]  # what was guessed, and why
 
     @classmethod
-    def of(cls, spooled: SpooledManifest) -> "Reading":
+    def of(cls, spooled: SpooledManifest) -> Reading:
         found, rows = spooled.description, len(spooled.positions)
         return cls(
             found.manifest.name, found.dialect, str(found.root), found.label_kind, rows, spooled.titles, spooled.remarks
@@ -64,7 +64,7 @@ class Report:
         return bool(self.rejected or self.on_other_side or self.overlaps or self.conflicts)
 
     @classmethod
-    def of(cls, out: Store, spool: Spool, runs: list[Run], shards: list[Shard], started: float) -> "Report":
+    def of(cls, out: Store, spool: Spool, runs: list[Run], shards: list[Shard], started: float) -> Report:
         reasons = sum((Counter(run.rejects) for run in runs), Counter[str]())
         return cls(
             out=str(out),

@@ -56,7 +56,7 @@ class SavedState(NamedTuple):
         store.put(f"{work_folder(split)}/{_STATE}", json.dumps(keys).encode())
 
     @classmethod
-    def load(cls, store: Store, split: str) -> "SavedState | None":
+    def load(cls, store: Store, split: str) -> SavedState | None:
         if not (keys := json.loads(store.get(f"{work_folder(split)}/{_STATE}") or "{}")):
             return None
         with suppress(KeyError, TypeError):

@@ -93,7 +93,7 @@ class Schedule(NamedTuple):
     image_extension: str
 
     @classmethod
-    def of(cls, rows: SplitRows, layout: Layout, trial: Trial) -> "Schedule":
+    def of(cls, rows: SplitRows, layout: Layout, trial: Trial) -> Schedule:
         count, size = max(1, rows.count), trial.bytes // max(1, trial.formats.total())
         size += shard_format(layout.format).FRAMING_BYTES
         rounds = min(count, math.ceil(max(count * size / ROUND_BYTES, count / ROUND_ROWS)))

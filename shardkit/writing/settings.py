@@ -32,7 +32,7 @@ class ShardSize(NamedTuple):
     unit: str  # "samples" or "bytes"
 
     @classmethod
-    def parse(cls, value: int | str) -> "ShardSize":
+    def parse(cls, value: int | str) -> ShardSize:
         text = str(value).strip()
         size = cls(parse_bytes(text) or 0, "bytes")
         if re.fullmatch(r"[0-9]{1,15}|[0-9]{1,3}([,_][0-9]{3}){1,4}", text):
@@ -63,7 +63,7 @@ class Holdout(NamedTuple):
     fractions: tuple[tuple[str, float], ...] = ()
 
     @classmethod
-    def parse(cls, value: str | Sequence[str] | dict[str, Any]) -> "Holdout":
+    def parse(cls, value: str | Sequence[str] | dict[str, Any]) -> Holdout:
         listed = [f"{name}={fraction}" for name, fraction in value.items()] if isinstance(value, dict) else value
         fractions = {}
         text = ",".join(map(str, listed)) if isinstance(listed, list | tuple) else str(listed)
@@ -139,7 +139,7 @@ class Settings:
     def white(self) -> WhiteLevel:
         return self.by_split[self.splits[0]].recipe.white
 
-    def with_white(self, white: WhiteLevel) -> "Settings":
+    def with_white(self, white: WhiteLevel) -> Settings:
         changed = {name: own._replace(recipe=replace(own.recipe, white=white)) for name, own in self.by_split.items()}
         return replace(self, by_split=changed)
 

@@ -92,7 +92,7 @@ def draws(loader):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_set_epoch_reaches_persistent_workers(data, context):
     options = {"size": (8, 8), "transform": lambda sample, rng: sample | {"draw": rng.integers(2**50)}}
     samples = copy.deepcopy(data.torch_dataset(**options))

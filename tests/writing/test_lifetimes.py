@@ -175,11 +175,13 @@ class Lifetime(RuleBasedStateMachine):
     @precondition(lambda self: "train" in self.model.samples)
     @rule(files=files, way=ways, kill=kills)
     def append(self, files, way, kill):
+        # The one list is used for every split, so after "extra" it must be told where it goes.
+        arguments = self.listing(files, way) | {"split": "train" if "extra" in self.model.samples else None}
         if self.model.has_other_label(self.rows(files, way)):
             with pytest.raises(OutputError, match="is stored as"):
-                write(out=self.out, append=True, **self.listing(files, way))
+                write(out=self.out, append=True, **arguments)
         else:
-            self.run(kill, lambda: self.model.append(self.rows(files, way)), **self.listing(files, way), append=True)
+            self.run(kill, lambda: self.model.append(self.rows(files, way)), **arguments, append=True)
 
     @rule(data=st.data(), label=st.sampled_from(["w0", "mended"]), by_link=st.booleans(), kill=kills)
     def relabel(self, data, label, by_link, kill):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import Fault, ManifestError, MissingExtra, StorageError
-from shardkit.runtime.arrays import T
+from shardkit.runtime.arrays import Array
 from shardkit.runtime.workers import Worker, stop_all
 from shardkit.schema.block import Block
 from shardkit.sources.readers import RowStream
@@ -29,7 +29,7 @@ class _AlreadyOpen(Exception):
     """The caller's own code has the database open in this process."""
 
 
-def _in_transaction(path: str, look: Callable[[Any], T]) -> T:
+def _in_transaction[T](path: str, look: Callable[[Any], T]) -> T:
     lmdb = MissingExtra.load("lmdb", "Reading LMDB", "lmdb")
     try:
         with lmdb.open(path, subdir=False, readonly=True, lock=False, create=False) as database:
@@ -65,7 +65,7 @@ class LmdbFiles(Files):
 
     is_local = True
 
-    def look(self, look: Callable[[Any], T]) -> T:
+    def look[T](self, look: Callable[[Any], T]) -> T:
         """Open the database for one call that takes a transaction.
 
         The library lets a process have it open only once. So threads take turns, and while the caller has it open,
@@ -103,7 +103,7 @@ class LmdbFiles(Files):
             if isinstance(found, Fault):
                 yield first, found
             else:
-                yield from enumerate(map(Status, map(len, found), found.stamps), first)
+                yield from enumerate(map(Status, map(len, found), found.stamps, strict=True), first)
 
 
 def _image_keys(numbers: range) -> list[str]:
@@ -113,7 +113,7 @@ def _image_keys(numbers: range) -> list[str]:
         // 10 ** np.arange(9, dtype=np.uint32)[::-1]
         % 10
     )
-    keys = np.frombuffer(b"image-000000000 ", np.uint8) + np.pad(digits.astype(np.uint8), [(0, 0), (6, 1)])
+    keys: Array = np.frombuffer(b"image-000000000 ", np.uint8) + np.pad(digits.astype(np.uint8), [(0, 0), (6, 1)])
     return keys.tobytes().decode().split()
 
 

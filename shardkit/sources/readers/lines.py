@@ -38,7 +38,7 @@ class Lines(NamedTuple):
     text: str  # every line ends in LF
     is_ended: bool = True  # False where the file's last line has no line end, as if it were cut short
 
-    def joined(self, more: "Lines") -> "Lines":
+    def joined(self, more: Lines) -> Lines:
         return Lines(self.first, self.size + more.size, self.text + more.text, more.is_ended)
 
 

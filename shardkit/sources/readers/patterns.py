@@ -38,7 +38,7 @@ class Pattern:
     is_plausible: Callable[[Block], bool] = lambda block: True
     comment: str = "\n"  # what a line that is no row starts with
 
-    def below(self, header: str) -> "Pattern":
+    def below(self, header: str) -> Pattern:
         """Return the pattern for a file with a header, which comes again where such files were joined."""
         return replace(self, line=rf"(?!{re.escape(header)}\n){self.line}", comment=header)
 

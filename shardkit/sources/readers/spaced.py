@@ -127,7 +127,7 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
     found = [match.groups() for match in map(whole_line.fullmatch, head.since(start)) if match]
     if not found:
         raise ManifestError(f"{file.name}: its rows do not have the columns of its header. Separate them by tabs.")
-    columns = list(map(ColumnHead, header or [""] * len(cells), zip(*found, strict=True)))
+    columns = list(map(ColumnHead, header or [""] * len(cells), zip(*found, strict=True), strict=False))
     choice = choose(file.name, columns, parsing)
     is_quoted = is_quoted and choice.label == 1 + before
     pattern = _pattern(cells, choice, is_quoted)

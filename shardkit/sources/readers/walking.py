@@ -6,12 +6,12 @@ import tempfile
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from itertools import batched, chain
 from typing import IO
 
 from shardkit.errors import Fault, ManifestError
 from shardkit.names import IMAGE_EXTENSION
-from shardkit.runtime.arrays import any_has, batched
+from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
 from shardkit.storage import PRIVATE, Store
@@ -38,12 +38,12 @@ def _sorted(names: Iterator[str]) -> Iterator[list[str]]:
     """Sort in bounded memory: one folder may hold millions of files."""
     with ExitStack() as stack:
         files: list[IO[bytes]] = []
-        for run in map(sorted, batched(names, _SORTED_AT_ONCE)):
+        for run in map(sorted, batched(names, _SORTED_AT_ONCE, strict=False)):
             if not files and len(run) < _SORTED_AT_ONCE:
                 yield run
                 return
             files.append(stack.enter_context(tempfile.TemporaryFile()))
-            for batch in chain(batched(run, 2048), [[]]):
+            for batch in chain(batched(run, 2048, strict=False), [()]):
                 pickle.dump(batch, files[-1])
             files[-1].seek(0)
             run.clear()
@@ -93,7 +93,7 @@ class ImageRows:
         self.first_other = ""
 
     def blocks(self, paths: Iterable[str]) -> Iterator[Block]:
-        for batch in batched(paths, _BLOCK):
+        for batch in batched(paths, _BLOCK, strict=False):
             images = list(filter(IMAGE.search, batch))
             if len(images) < len(batch):
                 self.others += len(batch) - len(images)

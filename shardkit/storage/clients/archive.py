@@ -13,7 +13,7 @@ from typing import IO, Any, cast
 import fsspec
 
 from shardkit.errors import Fault, StorageError
-from shardkit.storage.base import Item, Outcomes, Store
+from shardkit.storage.base import Outcomes, Store
 from shardkit.storage.clients.serial import SerialClient
 from shardkit.storage.failures import Fatal
 from shardkit.storage.local import LocalStore
@@ -103,7 +103,7 @@ class ArchiveClient(SerialClient):
             member = self.fs.tar.getmember(member.linkname)
         return member.size if member.isfile() else None
 
-    def each(
+    def each[Item](
         self, function: Callable[[Item, Transfer], Awaitable[Any]], items: Sequence[Item], silence: float
     ) -> Outcomes[Any]:
         """Make the calls in this thread. The deadline is that of the store under the archive."""

@@ -11,7 +11,7 @@ from typing import Any
 import fsspec.asyn
 
 from shardkit.errors import Fault
-from shardkit.storage.base import Item, Outcomes, Page
+from shardkit.storage.base import Outcomes, Page
 from shardkit.storage.failures import Fatal
 from shardkit.storage.stamps import NO_STAMP, Contents, Status, version_stamp
 from shardkit.storage.window import Call, TooLarge, Transfer, Window, in_flight
@@ -33,7 +33,7 @@ class Client:
         self.window = Window(self.most_in_flight)
 
     @property
-    def bulk(self) -> "Client":
+    def bulk(self) -> Client:
         """The client that is fastest at reading."""
         return self
 
@@ -61,7 +61,7 @@ class Client:
             return self.outcome(error)
         raise AssertionError("the call waited")
 
-    def each(
+    def each[Item](
         self, function: Callable[[Item, Transfer], Awaitable[Any]], items: Sequence[Item], silence: float
     ) -> Outcomes[Any]:
         """Make a call for each item, many at a time, on fsspec's event loop. `silence` is as for `in_flight`."""

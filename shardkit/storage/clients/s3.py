@@ -16,8 +16,7 @@ from typing import IO, Any
 from fsspec.callbacks import Callback
 
 from shardkit.errors import Fault, MissingExtra
-from shardkit.runtime.arrays import T
-from shardkit.storage.base import Item, Outcomes, Page
+from shardkit.storage.base import Outcomes, Page
 from shardkit.storage.clients.base import (
     CONNECT_SECONDS,
     READ_SECONDS,
@@ -212,12 +211,12 @@ class BulkS3Client(Client):
     def outcome(self, error: Exception) -> Fault | Exception:
         return self._sure.outcome(error)
 
-    def each(
+    def each[Item](
         self, function: Callable[[Item, Transfer], Awaitable[Any]], items: Sequence[Item], silence: float
     ) -> Outcomes[Any]:
         return in_threads(lambda item, transfer: self.at_once(function(item, transfer)), items, self.window, silence)
 
-    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+    def _wait[T](self, call: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self.fs.loop).result()
 
     def _credentials(self) -> dict[str, Any]:
@@ -268,7 +267,7 @@ class BulkS3Client(Client):
                     self._buckets[name] = store
         return self._buckets[name]
 
-    def _either(self, path: str, fast: Callable[[Any, str], T], sure: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    def _either[T](self, path: str, fast: Callable[[Any, str], T], sure: Callable[[], Coroutine[Any, Any, T]]) -> T:
         bucket, _, key = path.partition("/")
         is_odd = "//" in f"/{key}/" or "/." in f"/{key}"  # obstore would tidy such a key into another
         if is_odd or self._rescues > _RESCUES or (store := self._bucket(bucket)) is None:
@@ -277,7 +276,7 @@ class BulkS3Client(Client):
             result = fast(store, key)
             self._rescues = 0
             return result
-        except (NoRoom, TooLarge):
+        except NoRoom, TooLarge:
             raise
         except Exception as error:
             if isinstance(error, FileNotFoundError) and "NoSuchKey" in str(error):

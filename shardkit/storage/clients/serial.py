@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from shardkit.storage.base import Item, Outcomes
+from shardkit.storage.base import Outcomes
 from shardkit.storage.clients.base import PIECE_BYTES, Client, base_names, file_status
 from shardkit.storage.stamps import Contents, Status
 from shardkit.storage.window import Transfer, in_threads
@@ -26,7 +26,7 @@ class SerialClient(Client):
         with self._lock:
             return self.at_once(result)
 
-    def each(
+    def each[Item](
         self, function: Callable[[Item, Transfer], Awaitable[Any]], items: Sequence[Item], silence: float
     ) -> Outcomes[Any]:
         # In another thread, since only that can be walked away from.
