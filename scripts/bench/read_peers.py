@@ -84,7 +84,9 @@ def data_loader(dataset, collate=collate, **options):
     from torch.utils.data import DataLoader
 
     cv2.setNumThreads(0)
-    return DataLoader(dataset, BATCH, num_workers=CORES, persistent_workers=True, collate_fn=collate, **options)
+    # Forked workers are the quickest to start, and share the open databases.
+    options |= {"num_workers": CORES, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return DataLoader(dataset, BATCH, collate_fn=collate, **options)
 
 
 def with_webdataset():
@@ -125,7 +127,11 @@ def with_litdata():
 
     cv2.setNumThreads(0)
     return litdata.StreamingDataLoader(
-        Crops(folder, shuffle=True), batch_size=BATCH, num_workers=CORES, collate_fn=collate
+        Crops(folder, shuffle=True),
+        batch_size=BATCH,
+        num_workers=CORES,
+        collate_fn=collate,
+        multiprocessing_context="fork",
     )
 
 

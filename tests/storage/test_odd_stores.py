@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from helpers import contents, encoded, pixels, write
+from helpers import cli, contents, encoded, pixels, write
 from servers import PASSWORD
 from shardkit.errors import OutputError
 from shardkit.sources.readers.database import LmdbFiles
@@ -96,3 +97,10 @@ def test_a_lease_of_a_process_that_is_not_seen_here(tmp_path, monkeypatch, is_he
         with pytest.raises(OutputError, match="being written"), lease.hold(store):
             pass
         assert store.exists(name)
+
+
+def test_a_command_that_reads_a_zip_ends_in_silence(corpus, tmp_path, out):
+    done = cli(
+        "write", shutil.make_archive(tmp_path / "images", "zip", corpus.root), out, "--labels", "none", "--quiet"
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -4,6 +4,7 @@ Each goes round the traps of its library: names taken as patterns, two requests 
 retries within retries, and failures that pass for "no such file".
 """
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -24,6 +25,8 @@ _stale: set[Hashable] = set()
 _lock = threading.RLock()
 _ENVIRONMENT = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_", "FSSPEC_", "NETRC")
 _MOST_CLIENTS = 32
+# fsspec's zip file system prints a traceback if it is freed after the modules are.
+atexit.register(_clients.clear)
 
 
 def _foreign(address: Address, options: dict[str, Any]) -> Client:
