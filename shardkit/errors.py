@@ -162,6 +162,10 @@ class Fault(IntEnum):
     STORED = 26, "the dataset has this image with this label already"
     OTHER_SIDE = 27, "the same image is on another side of the holdout"
 
+    BAD_VALUE = 28, "a value does not fit its type"
+    COLUMN_FILE_MISSING = 29, "a further image is missing or forbidden"
+    COLUMN_FILE_BAD = 30, "a further image is empty, damaged, too large or no image"
+
     detail: str
 
     def __new__(cls, number: int, detail: str = "") -> Fault:

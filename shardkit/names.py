@@ -8,6 +8,11 @@ IMAGE_NAME = re.compile(rf"{IMAGE_EXTENSION}(?:\?\S*)?$")
 IMAGE_PATH = re.compile(rf"{IMAGE_NAME.pattern}|^\w+://\S*{IMAGE_EXTENSION}\b(?!,)(?:[^\s;|]|;[\w.-]+=)*+$")
 GZIP_START = b"\x1f\x8b"
 
+TRUTHS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False),
+}
+
 # The words that name a split, and whether it is for training. docs/writing.md publishes them.
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "pretrain", "minitrain"), True),

@@ -15,7 +15,7 @@ from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
 from shardkit.loading.options import LoaderKeywords, LoaderOptions, Mixture, OpenSplit, SampleKeywords
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.validation import one_of
-from shardkit.schema.field import Schema, TextOptions
+from shardkit.schema.field import Field, FileField, Schema, TextOptions
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.spelling import FORMS, Form
 from shardkit.storage import Location, StorageOptions, Store, connect
@@ -46,6 +46,16 @@ class Loadable:
         """The class names by id, if the labels are names."""
         return self.mixture.schema.label.classes
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The type of each column, by its name."""
+        return {name: field.type_name for name, field in self.mixture.schema.columns.items()}
+
+    def classes_of(self, column: str) -> list[str] | None:
+        """Return the class names by id in a column of the type class or multilabel, if it has names."""
+        one_of("column", column, tuple(self.columns))
+        return self.mixture.schema.columns[column].classes
+
     def batches(self, batch_size: int, **options: Unpack[LoaderKeywords]) -> Loader:
         """Return an iterable of batches of NumPy arrays, with `len`. Each pass is a new epoch. Keras takes it."""
         from shardkit.adapters.numpy import NumpyLoader  # only the loaders need OpenCV
@@ -69,6 +79,14 @@ class Loadable:
         from shardkit.adapters.tensorflow import tf_dataset
 
         return tf_dataset(self.mixture, LoaderOptions.parse(batch_size, options))
+
+
+def _values(field: Field, sidecar: Sidecar, entries: Array, files: dict[str, list[bytes]]) -> list[Any]:
+    """Return some samples' values in a column."""
+    if isinstance(field, FileField):
+        return [data or None for data in files[field.file]]
+    cells = map(sidecar.cells(field.name).__getitem__, entries["record"].tolist())
+    return [field.value(cell) if cell else None for cell in cells]
 
 
 class Mix(Loadable):
@@ -100,16 +118,19 @@ class Dataset(Loadable):
         return found
 
     def _samples(self, sidecar: Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
-        label, files = self.shards.schema.label, self.shards.files(entries, records)
-        images, paths, cells = files.pop("image"), sidecar.cells("path"), sidecar.cells(label.name)
+        schema, files = self.shards.schema, self.shards.files(entries, records)
+        label, images, paths, cells = schema.label, files["image"], sidecar.cells("path"), sidecar.cells("label")
+        # The label's mask, or that of a column which is called so.
+        masks = next((files[field.file] for field in schema.overlays if field.key == "mask"), [b""] * len(entries))
+        columns = {name: _values(field, sidecar, entries, files) for name, field in schema.columns.items()}
         facts = entries[["record", "height", "width", "channels", "format"]].tolist()
         for at, (record, height, width, channels, image_format) in enumerate(facts):
             text, path, row = cells[record], paths[record], int(sidecar["row"][record])
-            name, others = FORMAT_NAMES[image_format], {file: own[at] for file, own in files.items()}
-            image = images[at]
+            image, name, mask = images[at], FORMAT_NAMES[image_format], masks[at] or None
+            values = {column: own[at] for column, own in columns.items()}
             if image_format not in (JPEG, PNG):
                 image = StoredImage.of(image, (image_format, height, width, channels), self.white_level)
-            yield Sample(image, label.value(text), text, path, row, height, width, channels, name, **others)
+            yield Sample(image, label.as_label(text), text, path, row, height, width, channels, name, mask, values)
 
     def __getitem__(self, index: int) -> Sample:
         position, count = operator.index(index), len(self.shards)
@@ -154,7 +175,7 @@ def open(
     if alphabet is not None and not isinstance(alphabet, Alphabet):
         alphabet = Alphabet(alphabet)
     options = TextOptions(alphabet, fold_case, normalize, unknown)
-    index.schema = Schema([index.schema.label.opened(str(store), options)])
+    index.schema = Schema([index.schema.label.opened(str(store), options), *index.schema.columns.values()])
     return Dataset(store, index, choose_split(store, index, split))
 
 

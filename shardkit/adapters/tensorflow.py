@@ -82,8 +82,8 @@ class TensorFlowLoader(Loader):
         numbers = scattered(0, len(self.view.entries), _EXAMPLES)
         examples = (self.build(self.view.request(0, one)) for one in numbers.reshape(-1, 1))
         first = next(examples)
-        if "image" in first:
-            self._tensors["image"] = tf.TensorSpec(self._tensors["image"].shape, first["image"].dtype)
+        for name in first.keys() & {"image", *self.decoder.pictures}:
+            self._tensors[name] = tf.TensorSpec(self._tensors[name].shape, first[name].dtype)
         if names := [name for name in first if name not in self._tensors]:
             added = [first, *({name: batch[name] for name in names if name in batch} for batch in examples)]
             self._added = {name: _added_spec(name, added, self._count, self.options.batch_size) for name in names}

@@ -130,7 +130,7 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
         names = None
         if options.fields is not None:
             # Cutting a batch apart takes its widths and lengths, whichever fields are asked for.
-            lengths = [spec.length_name for spec in offered.values() if spec.length_name]
+            lengths = [own.length_name for name, own in offered.items() if own.length_name and options.asks_for(name)]
             names = (*names_in(options.fields), "index", "width", *lengths)
         self.decoder = Decoder(self.view, replace(options, fields=names), channels_first=True)
         self.decoder.check(self.view, batch_size=1)
@@ -152,7 +152,7 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
 
     @property
     def left_out(self) -> dict[str, int]:
-        """The samples that it lacks, by reason: "unknown", "empty" or "too_long"."""
+        """The samples that it lacks, by reason: "unknown", "empty", "too_long" or "missing"."""
         return dict(self.view.limits.left_out)
 
     def set_epoch(self, epoch: int) -> None:
@@ -196,6 +196,7 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
         numbers, (height, width) = self._numbers(indices), self.view.shape
         # The caller may have a way of its own to batch what ours refuses to.
         fit_together = height and (width or not self.decoder.refuses_padding) and len(numbers)
+        fit_together = fit_together and all(None not in own.spec.shape for own in self.decoder.pictures.values())
         groups = [numbers] if fit_together else numbers.reshape(-1, 1)
         fetched = Fetched(self, list(map(self._build, groups)))
         return list(fetched) if isinstance(self.options.fields, str) else fetched  # `torch.stack` takes only a list
@@ -207,7 +208,7 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
         """Return each sample's own size along the last axis, in the fields that are padded to fit their batch."""
         sizes = {}
         if self.view.shape[1] is None:
-            sizes = {name: batch["width"].tolist() for name in self.decoder.schema.files if name in batch}
+            sizes = {name: batch["width"].tolist() for name in ("image", *self.decoder.overlays) if name in batch}
         for name, spec in self.decoder.specs.items():
             if spec.length_name and spec.shape[-1] is None:
                 sizes[name] = batch[spec.length_name].tolist()
@@ -222,17 +223,19 @@ class TorchDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
 
     def _blank(self, name: str, values: list[Any]) -> Any:
         """Return padding that each of some samples' values fits in."""
-        geometry, first, widths = self.decoder.geometry, values[0], np.array([value.shape[-1] for value in values])
+        geometries = {"image": self.decoder.geometry} | {
+            key: own.geometry for key, own in self.decoder.pictures.items()
+        }
+        first, widths = values[0], np.array([value.shape[-1] for value in values])
         shape = (len(values), *first.shape[:-1], max(1, int(widths.max())))
-        if name not in self.decoder.schema.files:
+        if name not in geometries and name not in self.decoder.overlays:
             return torch.full(shape, self.decoder.specs[name].padding, dtype=first.dtype)
-        geometry.height(np.array([value.shape[-2] for value in values]))
+        self.decoder.geometry.height(np.array([value.shape[-2] for value in values]))
         blank = torch.empty(shape, dtype=first.dtype)
-        if name == "image":
-            geometry.fill(blank.numpy(), channels_first=True)
+        if name in geometries:
+            geometries[name].fill(blank.numpy(), channels_first=True)
             return blank
-        [field] = (field for field in self.decoder.schema.file_fields if field.file == name)
-        return blank.fill_(self.decoder.fill_value(field))
+        return blank.fill_(self.decoder.fill_value(self.decoder.overlays[name]))
 
     def _stack(self, name: str, values: list[Any]) -> Any:
         if not all(isinstance(value, torch.Tensor) for value in values):

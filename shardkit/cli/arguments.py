@@ -14,9 +14,10 @@ from shardkit.images import STORE_CHOICES
 from shardkit.redaction import SECRET_NAME
 from shardkit.runtime.display import safe_lines
 from shardkit.schema import FIELD_TYPES
-from shardkit.sources.options import DIALECTS, LABELS
+from shardkit.sources.options import DIALECTS, LABEL_TYPES, LABELS
 
 _STORAGE_OPTION = "for fsspec, as in anon=true or s3.profile=work; may be repeated"
+_KEEP_COLUMNS = f"as in writer,score:float, or all. The types are {', '.join(FIELD_TYPES)} (default: from all rows)"
 _WHITE_LEVEL = "the value that is white in images of more than 8 bits, as in 4095 (default: from all of them)"
 
 
@@ -62,7 +63,7 @@ def _add_parsing_options(group: Any) -> Any:
     add("--drop-prefix", metavar="PREFIX", help="take this folder, from another machine, off the paths")
     add("--dialect", metavar="NAME", help=f"one of {', '.join(DIALECTS)} (default: from evidence)")
     add("--path-column", metavar="NAME_OR_N", help="a heading or key, or a number from 1")
-    add("--label-column", metavar="NAME_OR_N")
+    add("--label-column", metavar="NAME_OR_N", help="or several with commas between, for floats or a 0 or 1 a class")
     add("--split-column", metavar="NAME_OR_N", help="the column that names each row's split (default: 'split')")
     add("--label-separator", metavar="TEXT", help="a label is characters with this between them, as in ' ' or '|'")
     add("--encoding", metavar="NAME", help="default: UTF-8, or as a byte order mark says")
@@ -80,6 +81,9 @@ def _manifests(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress and no remarks")
     advice = "Give each once, or once for each manifest, with auto for the default."
+    add = parser.add_argument_group("columns").add_argument
+    add("--keep-columns", metavar="NAMES", help=_KEEP_COLUMNS)
+    add("--allow-missing-columns", action="store_true", help="where a manifest lacks one, its values are missing")
     return _add_parsing_options(parser.add_argument_group("manifests", advice))
 
 
@@ -95,13 +99,14 @@ def _write(parser: argparse.ArgumentParser) -> None:
     add("--extend-charset", action="store_true", help="give new ids to characters that the charset lacks")
     add("--mask-threshold", type=int, metavar="N", help="a mask's pixels from this level up are 1, and the rest 0")
     add("--mask-map", metavar="PAIRS", help="as in 0=0,255=1 or '#000000=0,#800000=1,*=255'")
-    add("--relabel", metavar="FILE", help="a list of paths and new labels, where the source is a dataset")
+    add("--relabel", metavar="FILE", help="a list of paths with new labels or columns, where the source is a dataset")
     add = parser.add_argument_group("shards").add_argument
     add("--format", choices=FORMATS, help="default: tfrecord")
     add("--shard-size", metavar="SIZE", help="samples (10000) or bytes (128MB, the default)")
     add("--split", metavar="NAME", action="append", help="once, or once for each list (default: as named, else train)")
     _add_split_options(add)
     add("--holdout", metavar="NAME=SHARE", action="append", help="as in val=2%%; a row's path decides its side")
+    add("--holdout-by", metavar="COLUMN", help="rows with the same value in this column stay on one side")
     add("--seed", type=int, metavar="N", help="of the global shuffle (default: 0)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the manifest's order")
     add("--resize", metavar="SIZE", help="height x width (32x100), or a height that keeps the aspect (32)")
@@ -159,7 +164,8 @@ def _index(parser: argparse.ArgumentParser) -> None:
     add("--shards", metavar="PATTERN", help="which files, as in 'train-*' (default: by their extensions)")
     for name in "image", "label", "path":
         add(f"--{name}-key", metavar="KEY", help=f"the feature or tar extension with the {name} (default: a usual one)")
-    add("--labels", choices=(*FIELD_TYPES, "none"), help="default: as the key says")
+    add("--labels", choices=(*LABEL_TYPES, "none"), help="default: as the key says")
+    add("--keep-columns", metavar="NAMES", help=f"further features, members or keys of .json members, {_KEEP_COLUMNS}")
     add("--white-level", type=float, metavar="N", help=_WHITE_LEVEL)
     add("--max-bad", metavar="N", help="bad samples tolerated, as a count (500) or a share (1%%)")
     add("--workers", type=int, metavar="N", help="processes (default: all usable cores)")

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from shardkit.redaction import hidden_query
 from shardkit.runtime.arrays import Array, any_has
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, Schema
+from shardkit.schema.field import Field, FileField
 from shardkit.schema.sidecar import Sidecar
 
 Form = dict[str, Array]  # columns such as `image_hash`, one for each of a sample's files
@@ -63,14 +63,20 @@ def images_among(forms: list[Form]) -> Array:
     return np.concatenate([stored, *(own[own != stored] for own in others)]) if others else stored
 
 
-def label_hashes(rows: Block | Sidecar, form: Form, schema: Schema) -> Array:
-    """Where the label is a file, such as a mask, it is the file's contents that count."""
-    if isinstance(schema.label, FileField):
-        return form[f"{schema.label.file}_hash"]
-    return content_hashes(rows.encoded(schema.label.name))
+def field_hashes(rows: Block | Sidecar, form: Form, field: Field) -> Array:
+    """Of a file, such as a mask, it is the contents that count."""
+    if isinstance(field, FileField):
+        return form[f"{field.file}_hash"]
+    return content_hashes(field.identities(rows.texts(field.name)))
 
 
-def sample_hashes(rows: Block | Sidecar, form: Form, schema: Schema) -> Array:
-    """Return a hash of each row's image together with its label."""
-    both: Array = form["image_hash"] * np.uint64(1_000_003) + label_hashes(rows, form, schema)
-    return both
+def combined(first: Array, others: Iterable[Array]) -> Array:
+    """Return one hash for each row, of all that it has."""
+    for other in others:
+        first = first * np.uint64(1_000_003) + other
+    return first
+
+
+def sample_hashes(rows: Block | Sidecar, form: Form, fields: Iterable[Field]) -> Array:
+    """Return a hash of each row's image together with some of its fields."""
+    return combined(form["image_hash"], (field_hashes(rows, form, field) for field in fields))

@@ -1,7 +1,7 @@
 """One sample as it is stored. The codecs are imported only when it is decoded."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardkit.errors import UsageError
 from shardkit.images.common import FORMAT_NAMES, Shape
@@ -41,8 +41,8 @@ class Sample:
     """One sample as it is stored."""
 
     image: bytes = field(repr=False)
-    label: str | int  # the text, the class id, or the mask's path
-    text: str  # the text, or the class as the manifest spells it
+    label: Any  # the text, the class id or ids, the number or numbers, or the mask's path
+    text: str  # the label as it is spelled; for classes, by their names
     path: str
     row: int
     height: int
@@ -50,6 +50,8 @@ class Sample:
     channels: int
     format: str
     mask: bytes | None = field(default=None, repr=False)  # a PNG of class indices
+    # Each column's value, or None where that is missing. A further image or a mask is its file's bytes.
+    columns: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
     def array(self, channels: int | None = None) -> Array:
         """Return the loaders' pixels at full size: uint8, height x width x channels, grey or RGB."""

@@ -42,7 +42,7 @@ class RecordReader:
     def __init__(self, store: Store, names: list[str], schema: Schema) -> None:
         self.store, self.names, self._files = store, names, list(schema.files)
         unused = ["row", "path_length", *(name for field in schema.fields for name in field.sidecar_columns)]
-        unused += hash_columns(schema)
+        unused += [*hash_columns(schema), *(f"{field.name}_length" for field in schema.columns.values())]
         self.entry_type = np.dtype([("shard", "<u4"), ("record", "<u4"), *number_columns(schema, unused)])
         self._maps: list[Any] = []
 

@@ -1,6 +1,7 @@
 """Find the samples in shards that others wrote, and spell the offsets that DALI and the tfrecord package read."""
 
 import re
+import struct
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
@@ -9,11 +10,11 @@ from typing import IO, NamedTuple
 
 from google_crc32c import value as crc32c
 
-from shardkit.formats.tfrecord import BYTES_LIST, INT64_LIST, crc_fields
+from shardkit.formats.tfrecord import BYTES_LIST, FLOAT_LIST, INT64_LIST, crc_fields
 
 # Where some bytes are in the shard, or a number.
-Value = slice | int
-_VARINT, _LENGTH_DELIMITED, _FLOAT_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+Value = slice | int | float
+_VARINT, _LENGTH_DELIMITED, _FLOATS = 0, 2, {1: struct.Struct("<d"), 5: struct.Struct("<f")}  # protobuf's wire types
 _METADATA = re.compile(r"__[^/]*__(?:/|$)")  # members that WebDataset passes over
 _UNSAFE = re.compile(r"[^!-~]")  # DALI splits at white space, and reads ASCII
 
@@ -44,14 +45,15 @@ def _varint(data: mmap, at: int) -> tuple[int, int]:
 
 def _message(data: mmap, span: Value) -> Iterator[tuple[int, Value]]:
     """Yield the numbered fields of a protobuf message."""
-    if isinstance(span, int):
+    if not isinstance(span, slice):
         raise Damage("it is no tf.train.Example")
     at = span.start
     while at < span.stop:
         tag, at = _varint(data, at)
         field, wire_type = tag >> 3, tag & 7
-        if wire_type in _FLOAT_BYTES:  # which nothing here needs
-            at += _FLOAT_BYTES[wire_type]
+        if wire_type in _FLOATS:
+            yield field, _FLOATS[wire_type].unpack_from(data, at)[0]
+            at += _FLOATS[wire_type].size
             continue
         number, at = _varint(data, at)
         if wire_type == _VARINT:
@@ -65,11 +67,14 @@ def _message(data: mmap, span: Value) -> Iterator[tuple[int, Value]]:
 
 def _values(data: mmap, feature: Value) -> Iterator[Value]:
     for kind, listed in _message(data, feature):
-        if kind not in (BYTES_LIST, INT64_LIST):
+        if kind not in (BYTES_LIST, FLOAT_LIST, INT64_LIST):
             continue
         for _, value in _message(data, listed):
-            if kind == BYTES_LIST or isinstance(value, int):
-                yield value
+            if kind == BYTES_LIST or not isinstance(value, slice):
+                yield value - (value >> 63 << 64) if isinstance(value, int) else value
+                continue
+            if kind == FLOAT_LIST:
+                yield from struct.unpack_from(f"<{(value.stop - value.start) // 4}f", data, value.start)
                 continue
             at = value.start
             while at < value.stop:
@@ -99,7 +104,7 @@ def _tfrecord(data: mmap) -> Iterator[ForeignRecord]:
             raise Damage("the checksum is wrong")
         try:
             yield ForeignRecord(at, stop, _example(data, slice(at + 12, stop - 4)))
-        except IndexError:
+        except IndexError, struct.error:
             raise Damage("it is no tf.train.Example") from None
         at = stop
 

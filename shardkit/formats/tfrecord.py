@@ -13,12 +13,12 @@ from google_crc32c import extend as extend_crc, value as crc32c
 
 from shardkit.formats.framing import Memo, joined, row_bytes, shape_of
 from shardkit.images.common import FORMAT_NAMES
-from shardkit.runtime.arrays import Array, lengths
+from shardkit.runtime.arrays import Array, bounds, lengths, spans
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, Schema
+from shardkit.schema.field import Feature, FileField, Schema
 
 FOOTER, FRAMING_BYTES = b"", 200
-BYTES_LIST, INT64_LIST = 1, 3  # the kinds of feature
+BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3  # the kinds of feature
 
 
 @lru_cache(maxsize=1 << 14)
@@ -37,21 +37,52 @@ def _entry(key: str, kind: int, head: bytes, rest: int = 0) -> bytes:
 
 
 @cache
-def _prefixes(key: str) -> Memo[int, bytes]:
-    """What precedes a feature's bytes, by their count."""
-    return Memo(partial(_entry, key, BYTES_LIST, b""))
+def _prefixes(key: str, kind: int = BYTES_LIST) -> Memo[int, bytes]:
+    """What precedes a feature's bytes, or its packed numbers, by the count of those bytes."""
+    return Memo(partial(_entry, key, kind, b""))
 
 
-@cache
-def _integers(key: str) -> Memo[int, bytes]:
-    return Memo(lambda value: _entry(key, INT64_LIST, _varint(value)))
+def _varints(numbers: Array) -> tuple[Array, Array]:
+    """Return a row of bytes for each number, padded with zeros, and the count of those that are no padding."""
+    unsigned = numbers.astype(np.int64).view(np.uint64)
+    shifts = np.arange(0, int(unsigned.max(initial=1)).bit_length(), 7, dtype=np.uint64)
+    rests = unsigned[:, None] >> shifts
+    goes_on = rests > 0x7F
+    return rests.astype(np.uint8) & 0x7F | goes_on.astype(np.uint8) << 7, 1 + goes_on.sum(axis=1)
 
 
-def _feature(key: str, values: list[bytes] | Array) -> list[list[bytes]]:
-    """Return columns of pieces that, joined, make a feature for each row."""
+def _packed(numbers: Array, counts: Array | None) -> list[bytes]:
+    """Return each row's numbers as protobuf packs them."""
+    if numbers.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            single = numbers.astype("<f4")
+        if counts is None:
+            return row_bytes(single)
+        data, edges = single.tobytes(), 4 * bounds(counts)
+    else:
+        matrix, sizes = _varints(numbers)
+        if counts is None:  # NumPy takes the zeros off the end of each, and so all of the number 0
+            return [one or b"\0" for one in matrix.view(f"S{matrix.shape[1]}").ravel().tolist()]
+        data, edges = matrix[np.arange(matrix.shape[1]) < sizes[:, None]].tobytes(), bounds(sizes)[bounds(counts)]
+    return spans(data, edges[:-1], edges[1:])
+
+
+def _spread(pieces: list[bytes], rows: Array, count: int) -> list[bytes]:
+    """Give `count` rows nothing, but for some that get the pieces."""
+    column = np.full(count, b"", object)
+    column[rows] = np.fromiter(pieces, object, len(pieces))
+    spread: list[bytes] = column.tolist()
+    return spread
+
+
+def _pieces(key: str, feature: Feature, count: int) -> list[list[bytes]]:
+    """Return columns of pieces that, joined, make the feature for each of `count` rows."""
+    values, kind = feature.values, BYTES_LIST
     if isinstance(values, np.ndarray):
-        return [_integers(key).of(values.tolist())]
-    return [_prefixes(key).of(map(len, values)), values]
+        kind = FLOAT_LIST if values.dtype.kind == "f" else INT64_LIST
+        values = _packed(values, feature.counts)
+    columns = [_prefixes(key, kind).of(map(len, values)), values]
+    return columns if feature.rows is None else [_spread(column, feature.rows, count) for column in columns]
 
 
 @Memo
@@ -59,7 +90,7 @@ def _shape_features(shape: bytes) -> bytes:
     image_format, *sides = shape_of(shape)
     features = [_entry("image/format", BYTES_LIST, FORMAT_NAMES[image_format].encode())]
     for name, side in zip(("height", "width", "channels"), sides, strict=True):
-        features.append(_integers(f"image/{name}")[side])
+        features.append(_entry(f"image/{name}", INT64_LIST, _varint(side)))
     return b"".join(features)
 
 
@@ -85,11 +116,12 @@ def _envelope(size: int) -> tuple[bytes, int]:
 
 
 def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
-    columns = [_shape_features.of(row_bytes(block.shapes)), *_feature("image/filename", block.encoded("path"))]
+    columns = [_shape_features.of(row_bytes(block.shapes))]
+    columns += _pieces("image/filename", Feature(block.encoded("path")), len(block))
     offsets = {}  # from the start of the features
     for field in schema.fields:
-        for key, values in field.features(block).items():
-            columns += _feature(key, values)
+        for key, feature in field.features(block).items():
+            columns += _pieces(key, feature, len(block))
         if isinstance(field, FileField):
             offsets[field.file] = sum(map(lengths, columns[:-1]))  # its file is its last feature
     # The image comes last, so that it is copied only once.

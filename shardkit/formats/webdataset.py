@@ -1,4 +1,7 @@
-"""Frame a sample as USTAR members, one for the image and one for each field, from cached header templates."""
+"""Frame a sample as USTAR members, from cached header templates.
+
+The image, the label and each further file have a member of their own. The other columns share one of JSON.
+"""
 
 import io
 from collections.abc import Iterable
@@ -10,8 +13,9 @@ import numpy as np
 from shardkit.formats.framing import Memo, joined, row_bytes, shape_of
 from shardkit.images.common import RAW
 from shardkit.runtime.arrays import Array, lengths
+from shardkit.runtime.display import json_string
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, Schema
+from shardkit.schema.field import Field, FileField, Schema
 
 FOOTER, FRAMING_BYTES = bytes(1024), 1500
 HEADER_BYTES = 512
@@ -61,17 +65,37 @@ def member_offsets(sizes: list[Array]) -> list[Array]:
     return offsets
 
 
+def json_member(block: Block, schema: Schema) -> dict[str, list[bytes]]:
+    """Return the member that the columns of values share, by its extension, if there are any."""
+    fields = [field for field in schema.columns.values() if not isinstance(field, FileField)]
+    if not fields:
+        return {}
+    template = "{" + ", ".join(f"{json_string(field.key).replace('%', '%%')}: %s" for field in fields) + "}"
+    rows = zip(*(field.json_texts(block.cells[field.name]) for field in fields), strict=True)
+    return {"json": list(map(str.encode, map(template.__mod__, rows)))}
+
+
+def with_members(schema: Schema) -> list[Field]:
+    """Return the fields that have a member of their own, in the order of those."""
+    return [field for field in schema.fields if field is schema.label or isinstance(field, FileField)]
+
+
 def frame(block: Block, schema: Schema, image_extension: str) -> list[bytes]:
     digits = block.numbers["row"][:, None] // 10 ** np.arange(KEY_DIGITS)[::-1] % 10 + ord("0")
     keys, key_sums = digits.astype(np.uint8).view(f"V{KEY_DIGITS}").ravel().tolist(), digits.sum(axis=1)
     images = block.files["image"]
     if block.numbers["format"][0] == RAW:
         images = joined(_npy_header.of(row_bytes(block.shapes)), images)
-    members = [(image_extension, images), *(field.member(block) for field in schema.fields)]
+    fields = with_members(schema)
+    members = [
+        (image_extension, images),
+        *(field.member(block) for field in fields),
+        *json_member(block, schema).items(),
+    ]
     sizes = [lengths(contents) for _, contents in members]
     image_offsets, *field_offsets = member_offsets(sizes)
     block.numbers["image_offset"] = image_offsets + sizes[0] - block.numbers["image_length"]  # past a .npy header
-    for field, offsets in zip(schema.fields, field_offsets, strict=True):
+    for field, offsets in zip(fields, field_offsets, strict=False):
         if isinstance(field, FileField):
             block.numbers[f"{field.file}_offset"] = offsets
     columns = []

@@ -17,18 +17,21 @@ from shardkit.loading.failures import DecodeFailure, TransformFailure
 from shardkit.loading.generators import Generators
 from shardkit.loading.geometry import Allocate, Canvas
 from shardkit.loading.options import LoaderOptions, Mixture, names_in
+from shardkit.loading.pictures import PictureColumn
 from shardkit.loading.stopwatch import DECODE, IDLE, READ, TRANSFORM, Stopwatch
 from shardkit.loading.transform import (
     INPUT_KEYS,
     TransformInput,
     added_value,
     checked_image,
+    is_same_value,
     sample_generators,
     stacked,
 )
 from shardkit.loading.view import BatchRequest, View
 from shardkit.runtime.arrays import Array, by_group, pick, scramble, slices_by_size
-from shardkit.schema.field import Batch, FileField, Spec
+from shardkit.schema.field import Batch, Field, FileField, OverlayField, Spec
+from shardkit.schema.values import ValueField
 
 _MAX_MAPS = 128  # each holds a file descriptor
 _READ_BYTES = 8_000_000  # of records, at a time
@@ -37,7 +40,11 @@ _ON_REQUEST = {"path": Spec(np.object_), "position": Spec(np.int64, (2,))}  # on
 Files = dict[str, list[bytes]]  # for some samples: the images, and any other files
 
 
-def _naming_failures(decodings: Iterator[Array], position: int) -> Iterator[Array]:
+def _decoded(decode: Callable[[bytes], Array], data: bytes) -> Array | None:
+    return decode(data) if data else None
+
+
+def _naming_failures[T](decodings: Iterator[T], position: int) -> Iterator[T]:
     """Pass on a request's decoded files from some position on, and say which one has failed."""
     try:
         for array in decodings:
@@ -77,21 +84,38 @@ class Decoder:
         self.transform, self.seed, self.max_label_length = options.transform, options.seed, options.max_label_length
         self.generators = Generators()
         self.offered = offered_specs(view.mixture, options, (*view.shape, view.geometry.channels))
+        in_batch = [self.schema.label, *view.columns]
+        self._pictures = {
+            field.key: PictureColumn(field, self.geometry, options.channels, view.sidecars())
+            for field in self.schema.pictures
+            if options.transform or field in in_batch
+        }
+        self.offered |= {name: own.spec for name, own in self._pictures.items()}
         self.asked = None if options.fields is None else list(names_in(options.fields))
-        self.specs = {name: self.offered[name] for name in self.asked or self.offered if name in self.offered}
+        self.specs = self._specs(view.columns)
+        self.pictures = {name: own for name, own in self._pictures.items() if name in self.specs}
+        self.overlays = {field.key: field for field in self.schema.overlays if field.key in self.specs}
+        self._collated = [field for field in view.columns if isinstance(field, ValueField)]
         self.readers = [split.shards.without_sidecars() for split in view.splits]
         self.schemas = [split.schema for split in view.splits]
         self.white_levels = [split.white_level for split in view.splits]
-        self.reads_records = bool(self.transform or self.specs.keys() & self.schema.files)
-        self._file_fields = [field for field in self.schema.file_fields if field.file in self.specs]
-        if options.mask_fill is not None and not self.schema.file_fields:
+        self.reads_records = bool(self.transform or "image" in self.specs or self.overlays or self.pictures)
+        if options.mask_fill is not None and not self.schema.overlays:
             raise UsageError("mask_fill is for masks, and this dataset has none. The image's padding is pad_value.")
-        self._fill_values = {field.file: options.mask_fill for field in self._file_fields}
+        self._fill_values = dict.fromkeys(self.overlays, options.mask_fill)
         if options.mask_fill is None and (view.shape[1] is None or options.padded_width):
-            self._fill_values = {field.file: field.default_fill(view.sidecars()) for field in self._file_fields}
+            self._fill_values = {name: field.default_fill(view.sidecars()) for name, field in self.overlays.items()}
         # Such shards end up in the page cache whole. Larger ones are read record by record, with hints.
         is_small = sum(shard.size for shard in view.shards) < psutil.virtual_memory().total / 8
         self._worth_mapping = self.readers if is_small and len(view.shards) <= _MAX_MAPS else []
+
+    def _specs(self, columns: list[Field]) -> dict[str, Spec]:
+        """Return what is built. A list of numbers comes with its length, by which its padding is taken off."""
+        left_out = self.schema.columns.keys() - {field.key for field in columns}
+        names = self.asked or [name for name in self.offered if name not in left_out]
+        of_lists = (self.offered[field.key].length_name for field in self.schema.fields if field.takes_several)
+        lengths = [name for name in of_lists if name and name.removesuffix("_length") in names]
+        return {name: self.offered[name] for name in [*names, *lengths] if name in self.offered}
 
     def prepare_in_worker(self) -> None:
         for reader in self._worth_mapping:
@@ -102,9 +126,9 @@ class Decoder:
     def refuses_padding(self) -> bool:
         return None in self._fill_values.values()
 
-    def fill_value(self, field: FileField) -> int:
+    def fill_value(self, field: OverlayField) -> int:
         """Return what a field's arrays are padded with, or refuse to pad them."""
-        if (value := self._fill_values[field.file]) is None:
+        if (value := self._fill_values[field.key]) is None:
             raise UsageError(field.needs_fill)
         return value
 
@@ -120,7 +144,7 @@ class Decoder:
             widths = view.widths(slice(None))
             widest = int(widths.argmax())
             if widths.min() < (width or widths[widest]):
-                for field in self._file_fields:
+                for field in self.overlays.values():
                     self.fill_value(field)
             with view.naming(view.request(0, np.array([widest]))):
                 geometry.check_padding(min(batch_size, len(widths)), height or 1, widths, np.uint8, position=0)
@@ -141,9 +165,10 @@ class Decoder:
         else:
             batch["width"] = self.geometry.widths(request.entries["height"], request.entries["width"])
         batch["width"] = batch["width"].astype(np.int32)
-        for number, field in enumerate(self.schema.fields):
-            normalised = self._by_split(request.sources, partial(self._normalise, number, cells[field.name]))
-            batch |= field.collate(normalised, self.max_label_length)
+        labels = self._by_split(request.sources, partial(self._normalise, cells["label"]))
+        batch |= self.schema.label.collate(labels, self.max_label_length)
+        for field in self._collated:
+            batch |= field.collate(cells[field.name], None)
         if "position" in self.specs:
             after = [(request.epoch, request.step + done) for done in range(1, len(request.sizes) + 1)]
             batch["position"] = np.repeat(after, request.sizes, axis=0)
@@ -157,8 +182,8 @@ class Decoder:
         """Cut what was built as one into batches of some sizes."""
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             batch = {name: values[start:stop] for name, values in whole.items()}
-            if len(sizes) > 1 and not self.max_label_length:
-                for field in self.schema.fields:
+            if len(sizes) > 1:
+                for field in self._collated if self.max_label_length else [self.schema.label, *self._collated]:
                     field.trim(batch)
             yield batch
 
@@ -168,9 +193,9 @@ class Decoder:
             return function(0, np.arange(len(sources)))
         return by_group(sources, function)
 
-    def _normalise(self, field: int, cells: list[str], split: int, positions: Array) -> list[str]:
+    def _normalise(self, cells: list[str], split: int, positions: Array) -> list[str]:
         own = cells if len(positions) == len(cells) else pick(cells, positions.tolist())
-        return self.schemas[split].fields[field].normalise(own)
+        return self.schemas[split].label.normalise(own)
 
     def _read(self, request: BatchRequest, piece: slice, stopwatch: Stopwatch) -> Files:
         stopwatch.enter(READ)
@@ -190,43 +215,55 @@ class Decoder:
         images = map(pixels.decode, files["image"], *shapes, repeat(self.geometry.channels), white_levels)
         return _naming_failures(images, piece.start)
 
-    def _decode_fields(self, piece: slice, files: Files) -> dict[str, Iterator[Array]]:
-        fields = self.schema.file_fields
-        return {field.file: _naming_failures(map(field.decode, files[field.file]), piece.start) for field in fields}
+    def _decode_files(self, piece: slice, files: Files) -> dict[str, Iterator[Any]]:
+        """Decode the masks and further images that a batch or a transform gets. A missing one is None."""
+        overlays = self.schema.overlays if self.transform else self.overlays.values()
+        decoders: dict[FileField, Callable[[bytes], Array]] = {field: field.decode for field in overlays}
+        decoders |= {own.field: own.decode for own in self._pictures.values()}
+        return {
+            field.key: _naming_failures(map(partial(_decoded, decode), files[field.file]), piece.start)
+            for field, decode in decoders.items()
+        }
 
     def _blank(self, heights: Array, widths: Array, dtype: Any, allocate: Allocate) -> tuple[Canvas, Batch]:
         """Return the arrays that are drawn into: the images, and the fields that follow their geometry."""
         canvas = Canvas(self.geometry, heights, widths, dtype, self.channels_first, allocate)
         batch = {"image": canvas.batch, "width": canvas.widths}
-        for field in self._file_fields:
-            batch[field.file] = np.empty((len(widths), canvas.height, canvas.width), self.specs[field.file].dtype)
+        for name, field in self.overlays.items():
+            batch[name] = np.empty((len(widths), canvas.height, canvas.width), self.specs[name].dtype)
             if canvas.is_padded:
-                batch[field.file].fill(self.fill_value(field))
+                batch[name].fill(self.fill_value(field))
         return canvas, batch
 
-    def _draw_fields(self, batch: Batch, piece: slice, arrays: dict[str, Any]) -> None:
-        for field in self._file_fields:
-            places, widths = batch[field.file][piece], batch["width"][piece].tolist()
-            for place, width, array in zip(places, widths, arrays[field.file], strict=True):
+    def _draw_overlays(self, batch: Batch, piece: slice, arrays: dict[str, Any]) -> None:
+        for name, field in self.overlays.items():
+            places, widths = batch[name][piece], batch["width"][piece].tolist()
+            for place, width, array in zip(places, widths, arrays[name], strict=True):
                 place[:, :width] = field.resized(array, len(place), width)
+
+    def _stack_pictures(self, resized: dict[str, list[Array]]) -> Batch:
+        return {name: own.stacked(resized[name], self.channels_first) for name, own in self.pictures.items()}
 
     def _draw_stored(self, request: BatchRequest, allocate: Allocate, stopwatch: Stopwatch) -> Batch:
         entries = request.entries
         canvas, batch = self._blank(entries["height"], entries["width"], np.uint8, allocate)
+        pictures: dict[str, list[Array]] = {name: [] for name in self.pictures}
         for piece in slices_by_size(entries["length"], _READ_BYTES):
             files = self._read(request, piece, stopwatch)
             if not canvas.copy_raw(files["image"], entries[piece], piece.start):
                 canvas.draw(self._decode_images(request, piece, files), piece.start)
-            self._draw_fields(batch, piece, self._decode_fields(piece, files))
-        return batch
+            self._draw_overlays(batch, piece, decoded := self._decode_files(piece, files))
+            for name, own in self.pictures.items():
+                pictures[name] += map(own.resized, decoded[name])
+        return batch | self._stack_pictures(pictures)
 
     def _draw_transformed(self, made: dict[str, list[Array]], allocate: Allocate) -> Batch:
         images = made["image"]
         heights, widths = np.array([image.shape[:2] for image in images]).T
         canvas, batch = self._blank(heights, widths, images[0].dtype, allocate)
         canvas.draw(images)
-        self._draw_fields(batch, slice(None), made)
-        return batch
+        self._draw_overlays(batch, slice(None), made)
+        return batch | self._stack_pictures(made)
 
     def _inputs(
         self, request: BatchRequest, cells: dict[str, list[str]], stopwatch: Stopwatch
@@ -235,7 +272,7 @@ class Decoder:
         texts, paths = cells["label"], cells.get("path")
         for piece in slices_by_size(request.entries["length"], _READ_BYTES):
             files = self._read(request, piece, stopwatch)
-            decoded = self._decode_fields(piece, files)
+            decoded = self._decode_files(piece, files)
             for at, image in enumerate(self._decode_images(request, piece, files), piece.start):
                 image = image if image.flags.writeable else image.copy()
                 sample = TransformInput(image=image, text=texts[at], index=indices[at], source=sources[at], epoch=epoch)
@@ -253,26 +290,29 @@ class Decoder:
         Each array is resized at once, so that only one sample at a time is held at full size.
         """
         assert self.transform
-        fields, texts, dtype = self.schema.file_fields, cells["label"], None
-        made: dict[str, list[Array]] = {name: [] for name in self.schema.files}
+        files, texts, dtype = [*self.overlays, *self.pictures], cells["label"], None
+        fields = [field for field in self.schema.fields if isinstance(field, ValueField)]
+        made: dict[str, list[Array]] = {name: [] for name in ("image", *files)}
         added: dict[str, list[Any]] = defaultdict(lambda: [None] * len(texts))
-        given = INPUT_KEYS.union(made, cells.keys() & {"path"})
+        given = INPUT_KEYS.union([field.key for field in fields + self.schema.file_fields], cells.keys() & {"path"})
         keys = scramble(request.draws, "transform", self.seed, request.epoch).tolist()
         self.generators.seed(keys[0])
         samples = zip(self._inputs(request, cells, stopwatch), sample_generators(keys), strict=True)
         for at, (sample, rng) in enumerate(samples):
+            values = self._give_values(sample, fields, cells, at) if fields else []
             stopwatch.enter(TRANSFORM)
             try:
                 result = self.transform(sample, rng)
                 stopwatch.enter(DECODE)
-                image = checked_image(result, self.geometry.channels, dtype, fields)
+                image = checked_image(result, self.geometry.channels, dtype, files)
                 made["image"].append(resized := self.geometry.resized(image))
-                for field in fields:
-                    array = field.checked(result[field.file], image)
-                    made[field.file].append(field.resized(array, *resized.shape[:2]).copy())
+                if files:
+                    self._take_files(result, image, resized, made)
                 if (text := str(result.get("text", texts[at]))) != texts[at]:
                     texts[at], label = text, self.schemas[request.sources[at]].label
                     label.collate(label.normalise([text]), self.max_label_length)  # to fail with this sample
+                for field, value in zip(fields, values, strict=True):
+                    self._take_value(field, result.get(field.key, value), value, cells[field.name], at)
                 if not given.issuperset(result):
                     for name in result:
                         if name not in given:
@@ -283,6 +323,33 @@ class Decoder:
                 dtype = image.dtype
                 self.generators.seed_late_ones(keys[0])
         return made, added
+
+    def _give_values(
+        self, sample: TransformInput, fields: list[ValueField], cells: dict[str, list[str]], at: int
+    ) -> list[Any]:
+        for field in fields:
+            sample[field.key] = field.value(cell) if (cell := cells[field.name][at]) else None
+        return [sample[field.key] for field in fields]
+
+    def _take_value(self, field: ValueField, returned: Any, given: Any, cells: list[str], at: int) -> None:
+        """Put what a transform has made of a field into the cells, if the batch has that field."""
+        if field.key not in self.specs:
+            return
+        if not is_same_value(returned, given):
+            cells[at] = field.cell_for(returned.tolist() if hasattr(returned, "tolist") else returned)
+            if cells[at]:
+                field.collate([cells[at]], None)  # to fail with this sample
+        if not cells[at] and field.needs_value:
+            raise UsageError(field.lacked_by("it"))
+
+    def _take_files(self, result: Any, image: Array, resized: Array, made: dict[str, list[Array]]) -> None:
+        for field in self.schema.file_fields:
+            if field.key in made and result[field.key] is None:
+                raise UsageError(field.lacked_by("it"))
+        for name, overlay in self.overlays.items():
+            made[name].append(overlay.resized(overlay.checked(result[name], image), *resized.shape[:2]).copy())
+        for name, own in self.pictures.items():
+            made[name].append(own.resized(result[name]))
 
     def _free_name(self, name: str) -> str:
         if name in self.specs or (name in self.offered and name not in _ON_REQUEST):

@@ -13,6 +13,7 @@ from shardkit.loading.order import Pool, RankOrder
 from shardkit.loading.view import BatchRequest, View
 from shardkit.runtime.arrays import Array, pick, slices_by_size
 from shardkit.runtime.workers import in_background
+from shardkit.schema.field import PictureField
 
 _REQUEST_SAMPLES, _REQUEST_BYTES = 1024, 4_000_000
 _AHEAD_BYTES = 80_000_000  # of records; a pool of typical samples has less
@@ -30,7 +31,8 @@ class Fetcher:
     def _steps_together(self, order: RankOrder, has_records: bool) -> int:
         """Small batches of one shape are built several at a time, so that there are fewer hand-overs."""
         (height, width), batch_size = self._view.shape, self._options.batch_size
-        if not height or not width or self._options.transform:
+        has_own_sizes = not self._options.size and any(isinstance(own, PictureField) for own in self._view.columns)
+        if not height or not width or has_own_sizes or self._options.transform:
             return 1
         sample_bytes = max(height * width * self._view.geometry.channels, self._view.sample_bytes if has_records else 0)
         samples = min(_REQUEST_SAMPLES, _REQUEST_BYTES // sample_bytes)

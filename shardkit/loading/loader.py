@@ -77,7 +77,7 @@ class Loader:
 
     @property
     def left_out(self) -> dict[str, int]:
-        """The samples that no epoch has, by reason: "unknown", "empty" or "too_long"."""
+        """The samples that no epoch has, by reason: "unknown", "empty", "too_long" or "missing"."""
         return dict(self.view.limits.left_out)
 
     @property

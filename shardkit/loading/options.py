@@ -10,8 +10,9 @@ import numpy as np
 
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import UsageError
+from shardkit.runtime.display import logger
 from shardkit.runtime.validation import one_of, parse_bytes, parse_size, whole_number
-from shardkit.schema.field import Schema
+from shardkit.schema.field import Field, Schema, Spec
 
 Transform = Callable[[Any, np.random.Generator], Any]
 FieldNames = str | Sequence["FieldNames"] | dict[str, "FieldNames"]
@@ -26,6 +27,20 @@ class OpenSplit(NamedTuple):
     schema: Schema  # with the options of `shardkit.open`, and in a mix with the ids that all splits share
     white_level: float | None  # of its deep images, which only adopted shards hold
     is_for_training: bool | None  # None if nothing tells
+
+    def with_fields(self, fields: list[Field]) -> OpenSplit:
+        schema = Schema(fields)
+        return self._replace(schema=schema, shards=ShardReader(self.shards.store, self.shards.shards, schema))
+
+
+def _shared_columns(splits: list[OpenSplit]) -> Iterator[list[Field]]:
+    """Yield each split's field for the columns that all of them have, with one type."""
+    for name in dict.fromkeys(name for split in splits for name in split.schema.columns):
+        fields = [split.schema.columns[name] for split in splits if name in split.schema.columns]
+        if len(fields) == len(splits) and len({field.description for field in fields}) == 1:
+            yield fields
+        else:
+            logger.warning("shardkit: the mix has no column %r, which is not alike in all of its datasets", name)
 
 
 class Mixture(NamedTuple):
@@ -49,9 +64,10 @@ class Mixture(NamedTuple):
         samples = None if samples is None else whole_number("samples_per_epoch", samples, 1)
         labels = [split.schema.label for split in splits]
         if len({label.description for label in labels}) > 1:
-            raise UsageError("datasets in a mix need one kind of label: text, class names, class ids or masks")
-        unified = zip(splits, labels[0].unified(labels), strict=True)
-        splits = [split._replace(schema=Schema([label])) for split, label in unified]
+            kinds = " and ".join(dict.fromkeys(label.description for label in labels))
+            raise UsageError(f"datasets in a mix need one kind of label, and these have {kinds}")
+        unified = [own[0].unified(own) for own in (labels, *_shared_columns(splits))]
+        splits = [split.with_fields(list(own)) for split, own in zip(splits, zip(*unified, strict=True), strict=True)]
         return cls(splits, True, None if given is None else weights, samples)
 
 
@@ -65,6 +81,7 @@ class SampleKeywords(TypedDict, total=False):
     pad_value: float | Sequence[float]
     mask_fill: int | None
     fields: FieldNames | None
+    skip_missing: bool
     time_steps: int | Callable[[int], int] | None
     max_label_length: int | None
     transform: Transform | None
@@ -114,6 +131,7 @@ class LoaderOptions:
     pad_value: float | Sequence[float] = 0
     mask_fill: int | None = None
     fields: FieldNames | None = None
+    skip_missing: bool = False
     shuffle: bool | str | None = None
     seed: int = 0
     rank: int | None = None
@@ -165,6 +183,13 @@ class LoaderOptions:
             return
         if rank is None or world_size is None or rank >= world_size:
             raise UsageError(f"give both rank and world_size, the first below the second; got {rank} and {world_size}")
+
+    def has_in_batch(self, column: Field) -> bool:
+        """Say whether a batch has a column: if `fields` names it or, without that, if it has a tensor's shape."""
+        specs = column.specs(Spec(np.uint8, (None, None, None)), None)
+        if self.fields is None:
+            return specs[column.key].dtype is not np.object_
+        return any(map(self.asks_for, specs))
 
     def asks_for(self, name: str) -> bool:
         return self.fields is not None and name in names_in(self.fields)

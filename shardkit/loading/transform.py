@@ -11,9 +11,8 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.loading.geometry import as_image
 from shardkit.runtime.arrays import Array
-from shardkit.schema.field import FileField
 
-INPUT_KEYS = frozenset({"image", "text", "index", "source", "epoch"})  # and a file field's, such as "mask"
+INPUT_KEYS = frozenset({"image", "text", "index", "source", "epoch"})  # and the fields' own
 
 
 class TransformInput(dict[str, Any]):
@@ -46,17 +45,22 @@ def sample_generators(keys: list[int]) -> Iterator[np.random.Generator]:
         yield rng
 
 
-def checked_image(result: Any, channels: int, dtype: Any, fields: list[FileField]) -> Array:
+def checked_image(result: Any, channels: int, dtype: Any, files: list[str]) -> Array:
     """Return the image in what a transform has returned. `dtype` is that of the batch's earlier images, if any."""
     has_image = isinstance(result, (dict, Mapping)) and "image" in result
-    if not has_image or (fields and any(field.file not in result for field in fields)):
-        wanted = " and ".join(["image", *(field.file for field in fields)])
+    if not has_image or (files and any(name not in result for name in files)):
+        wanted = " and ".join(["image", *files])
         raise UsageError(f"a transform returns the sample, with its {wanted}; got {type(result).__name__}")
     image = as_image(np.asarray(result["image"]))
     if image.shape[2] != channels or (dtype is not None and image.dtype != dtype):
         expected = image.dtype if dtype is None else dtype
         raise UsageError(f"expected {channels} channels of {expected}; got {image.shape[2]} of {image.dtype}")
     return image
+
+
+def is_same_value(returned: Any, given: Any) -> bool:
+    """Say whether a transform has left a column's value alone. It may have changed a list in place."""
+    return returned is given and not isinstance(given, list | dict)
 
 
 def added_value(value: Any) -> Any:

@@ -1,5 +1,6 @@
-"""The samples that a loader uses, in memory: about 50 bytes each, and their labels."""
+"""The samples that a loader uses, in memory: about 50 bytes each, their labels, and the columns that it needs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,11 +11,11 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.loading.failures import SampleFailure
 from shardkit.loading.geometry import Geometry
-from shardkit.loading.options import LoaderOptions, Mixture
+from shardkit.loading.options import LoaderOptions, Mixture, OpenSplit
 from shardkit.runtime.arrays import Array, bounds
-from shardkit.runtime.display import counted, logger
+from shardkit.runtime.display import counted, excerpt, logger
 from shardkit.schema.block import PackedTexts
-from shardkit.schema.field import LabelLimits
+from shardkit.schema.field import FileField, LabelLimits
 from shardkit.schema.sidecar import Sidecar
 
 
@@ -57,7 +58,8 @@ class View:
         self.emptied: list[int] = []  # for each split, the samples left out as their labels are stripped to nothing
         # Whether much of it is stored as the manifests list it, which may be class by class.
         self.is_in_manifest_order = False
-        self._load(with_paths=options.asks_for("path"))
+        self.columns = list(filter(options.has_in_batch, mixture.schema.columns.values()))  # that a batch has
+        self._load(options)
         if self.limits.left_out or self.limits.stripped:
             logger.warning("shardkit: %s", self._summary())
         channels = options.channels or self.extent("channels")[1]
@@ -70,21 +72,38 @@ class View:
         self._first_shards = bounds(np.array([len(split.shards.names) for split in self.splits]))
         self._shard_starts = np.concatenate([split.shards.starts[:-1] for split in self.splits])
 
-    def _load(self, with_paths: bool) -> None:
+    def _usable(self, split: OpenSplit, sidecar: Sidecar, options: LoaderOptions) -> Array | None:
+        """Return the records of a shard that the loader uses, or None for all of them."""
+        usable = split.schema.label.usable(sidecar, self.limits)
+        for field in self.columns:
+            has_value = sidecar[f"{field.name}_length"] > 0
+            if has_value.all():
+                continue
+            usable = np.arange(len(sidecar)) if usable is None else usable
+            lacking = usable[~has_value[usable]]
+            if options.skip_missing:
+                usable = usable[has_value[usable]]
+                self.limits.left_out += Counter(missing=len(lacking))
+            elif len(lacking) and field.needs_value and not options.transform:  # which may fill it in
+                raise UsageError(field.lacked_by(excerpt(sidecar.cells("path")[lacking[0]])))
+        return usable
+
+    def _load(self, options: LoaderOptions) -> None:
         entries = np.empty(sum(len(split.shards) for split in self.splits), self.splits[0].shards.entry_type)
-        held, pieces = 0, {field.name: list[bytes]() for field in self.mixture.schema.fields}
-        path_lengths = np.empty(len(entries) if with_paths else 0, np.uint32)
-        if with_paths:
-            pieces["path"] = []
+        columns = self.mixture.schema.columns.values() if options.transform else self.columns
+        names = [field.name for field in columns if not isinstance(field, FileField)]
+        names += ["path"] if options.asks_for("path") else []
+        sizes = {name: np.empty(len(entries), np.uint32) for name in names}  # the label's are in the entries
+        held, pieces = 0, {name: list[bytes]() for name in ("label", *names)}
         for split in self.splits:
             split.shards.confirm_present()
             first, rises = held, 0
             for shard, sidecar in enumerate(split.shards.sidecars()):
-                usable = split.schema.label.usable(sidecar, self.limits)
+                usable = self._usable(split, sidecar, options)
                 count, wanted = (len(sidecar), slice(None)) if usable is None else (len(usable), usable)
                 split.shards.entries(shard, sidecar, wanted, entries[held:][:count])
-                if with_paths:
-                    path_lengths[held:][:count] = sidecar["path_length"][wanted]
+                for name in names:
+                    sizes[name][held:][:count] = sidecar[f"{name}_length"][wanted]
                 held += count
                 rises += int(np.count_nonzero(sidecar["row"][1:] > sidecar["row"][:-1]))
                 for name, own in pieces.items():
@@ -98,10 +117,8 @@ class View:
             neighbours = len(split.shards) - len(split.shards.shards)
             self.is_in_manifest_order |= rises > neighbours / 2 + 2 * neighbours**0.5
         self.entries = entries[:held]
-        self._cells = {
-            name: PackedTexts(b"".join(own), path_lengths[:held] if name == "path" else self.entries[f"{name}_length"])
-            for name, own in pieces.items()
-        }
+        sizes["label"] = entries["label_length"]
+        self._cells = {name: PackedTexts(b"".join(pieces.pop(name)), sizes[name][:held]) for name in list(pieces)}
 
     def _common_shape(self, options: LoaderOptions) -> tuple[int | None, int | None]:
         """Return the height and the width that all batches have, with None for a side that may vary."""
@@ -122,6 +139,7 @@ class View:
             "unknown": "with unknown characters",
             "empty": "with nothing but unknown characters",
             "too_long": "with too long a label",
+            "missing": "with a missing value",
         }
         parts = [f"left out {counted(count, 'sample')} {reasons[why]}" for why, count in left_out.items()]
         if stripped:

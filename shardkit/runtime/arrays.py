@@ -182,7 +182,7 @@ def frequencies(values: Array) -> dict[int, int]:
     return dict(zip(present.tolist(), counts[present].tolist(), strict=True))
 
 
-def hashes(texts: Iterable[str]) -> Array:
+def hashes(texts: Iterable[str | bytes]) -> Array:
     """Return 64-bit hashes, which hold only within this process."""
     return np.fromiter(map(hash, texts), np.int64)
 

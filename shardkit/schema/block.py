@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from shardkit.errors import Fault
 from shardkit.images.common import SHAPE, SHAPE_COLUMNS
 from shardkit.runtime.arrays import Array, as_slice, bounds, code_points, lengths, pick, take_spans
+from shardkit.schema.cells import UNFIT_MARK, unmarked
+from shardkit.schema.column_names import cell_name
 
 _FEW = 64  # texts, which a loop decodes sooner than NumPy has started
 
@@ -27,7 +29,7 @@ class Block:
     """Some rows, by column. Each step of a write adds the columns that it learns.
 
     | Step            | Adds                                                                                   |
-    | A source        | The cells "path" and "label". The numbers "line", "fault" and, of a dataset, "entry".  |
+    | A source        | The cells "path", "label" and columns. The numbers "line", "fault", a dataset's "entry". |
     | The spool       | "position", among the run's rows, and "row", the number that the run gives it.         |
     | Fetch and check | The files "image" and, as of a mask, a field's. The image's shape, a field's numbers.  |
     | Framing         | The places of the files in the record. "row" now counts from the dataset's first.      |
@@ -82,6 +84,10 @@ class Block:
     def set_shapes(self, shapes: Array) -> None:
         self.numbers |= {name: shapes[name] for name in SHAPE_COLUMNS}
 
+    def texts(self, name: str) -> list[str]:
+        """Return a column of cells, as a sidecar does."""
+        return self.cells[name]
+
     def encoded(self, name: str) -> list[bytes]:
         """Return a column of cells as UTF-8. It is kept, so ask only once the cells are final."""
         if name not in self._encoded:
@@ -101,6 +107,9 @@ class Block:
     def good(self) -> Block:
         return self.where(self.faults == 0)
 
+    def good_cells(self, name: str) -> list[str]:
+        return list(compress(self.cells[name], self.faults == 0)) if self.faults.any() else self.cells[name]
+
     def reject(self, positions: int | list[int] | Array, fault: Fault) -> None:
         """Give some rows a fault. One that has a fault already keeps it."""
         self.faults[positions] = np.where(self.faults[positions], self.faults[positions], fault)
@@ -115,7 +124,11 @@ class Block:
             if _is_storable("".join(cells)):
                 continue
             for at, cell in enumerate(cells):
-                if not _is_storable(cell):
+                if _is_storable(cell):
+                    continue
+                if name.startswith(cell_name("")):  # whose field rejects it, and names the value
+                    cells[at] = UNFIT_MARK + ascii(unmarked(cell))[1:-1]
+                else:
                     cells[at] = ascii(cell)[1:-1]
                     self.reject(at, Fault.BAD_ROW if name == "path" else Fault.BAD_LABEL)
         return self
@@ -150,15 +163,12 @@ class PackedTexts:
         starts, stops = self._edges[positions], self._edges[positions + 1]
         return PackedTexts(take_spans(bytes(self.data), starts, stops), stops - starts)
 
-    def separated(self) -> bytes:
-        """Return the texts with a NUL after each. No stored text holds one."""
-        return np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0).tobytes()
-
     def tolist(self) -> list[str]:
         if len(self.sizes) <= _FEW:
             return [str(self.data[start:stop], "utf-8") for start, stop in pairwise(self._edges.tolist())]
-        # Decoding and splitting all at once is three times as fast as a loop.
-        return self.separated().decode().split("\0")[:-1]
+        # Decoding and splitting all at once is three times as fast as a loop. No stored text holds a NUL.
+        separated = np.insert(np.frombuffer(self.data, np.uint8), self._edges[1:], 0)
+        return separated.tobytes().decode().split("\0")[:-1]
 
     def characters(self) -> tuple[Array, Array]:
         """Return the code points of all texts end to end, and each text's count of them."""

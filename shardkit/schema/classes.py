@@ -12,10 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from shardkit.errors import Fault, LabelError, ManifestError
-from shardkit.runtime.arrays import Array, any_has
+from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
-from shardkit.schema.field import Batch, Field, LabelStats, Spec, with_new_ids
+from shardkit.schema.cells import UNFIT_MARK, unmarked
+from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec, with_new_ids
 from shardkit.schema.sidecar import Sidecar
 
 _ID = re.compile(r"[0-9]{1,9}")
@@ -56,8 +57,15 @@ def _refuse_two_spellings(stats: list[LabelStats], stored: list[str]) -> None:
 class ClassField(Field):
     type_name = "class"
     counted_noun = "classes"
+    takes_flags = True
 
     names: tuple[str, ...] | None = None  # by id; None where the labels are the ids themselves
+
+    @classmethod
+    def column_type(cls) -> type[Field]:
+        from shardkit.schema.class_columns import ClassColumn
+
+        return ClassColumn
 
     @classmethod
     def from_index(cls, keys: Mapping[str, Any]) -> Self:
@@ -83,6 +91,10 @@ class ClassField(Field):
         if not stats.are_names and any_has(block.cells[self.name], ".0"):
             block.cells[self.name] = [_ID_AS_FLOAT.sub(r"\1", cell) for cell in block.cells[self.name]]
         stats.values |= self.needing_ids(block.good().cells[self.name])
+
+    def explain(self, fault: Fault, cell: str) -> str | None:
+        is_unfit = fault is Fault.BAD_VALUE and cell.startswith(UNFIT_MARK)
+        return f"the label has {excerpt(unmarked(cell))[1:-1]}, which is no single class" if is_unfit else None
 
     def adopt(self, cell: str) -> str | Fault:
         if re.fullmatch(r"-[0-9]+\s*", cell, re.ASCII):  # test sets often give every sample the class -1
@@ -111,9 +123,9 @@ class ClassField(Field):
     def grown(self, values: set[str]) -> Self:
         return self if self.names is None else replace(self, names=tuple(with_new_ids(self.names, values)))
 
-    def features(self, block: Block) -> dict[str, list[bytes] | Array]:
+    def features(self, block: Block) -> dict[str, Feature]:
         ids = np.fromiter(map(self.value, block.cells[self.name]), np.int64)
-        return {"image/class/label": ids, "image/class/text": block.encoded(self.name)}
+        return {"image/class/label": Feature(ids), "image/class/text": Feature(block.encoded(self.name))}
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         return "cls", [b"%d" % self.value(cell) for cell in block.cells[self.name]]

@@ -4,7 +4,7 @@ OpenCV is imported where it is used, since opening or describing a dataset does 
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from shardkit.images.common import Size, distinct_values
 from shardkit.images.recipe import Recipe
 from shardkit.runtime.arrays import Array
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, Spec
+from shardkit.schema.field import Feature, OverlayField, Spec
 from shardkit.schema.sidecar import Sidecar
 
 
@@ -29,18 +29,25 @@ def _resized(mask: Array, height: int, width: int) -> Array:
     return picked
 
 
-class MaskField(FileField):
-    type_name = file = "mask"
+class MaskField(OverlayField):
+    type_name = "mask"
     description = "masks"
     counted_noun = "mask values"
-    extension = "mask.png"
     missing = Fault.MASK_MISSING
+    faults = tuple(fault for fault in Fault if fault.reason.startswith("mask_"))
     needs_fill = (
         "the masks have at most two values, so their padding could pass for a class. Give mask_fill=: a value that "
         "your loss ignores, or 0 to count it as background. A fixed size, or batch_size=1, needs no padding."
     )
-    # A bit for each of the 256 values, set if a pixel has it.
-    sidecar_columns: ClassVar = {"mask_values": "(32,)u1"}
+
+    @property
+    def _values_name(self) -> str:
+        return f"{self.file}_values"
+
+    @property
+    def sidecar_columns(self) -> dict[str, str]:
+        """A bit for each of the 256 values, set if a pixel has it."""
+        return {self._values_name: "(32,)u1"}
 
     def check_recipe(self, recipe: Recipe, is_in_place: bool) -> None:
         if is_in_place:  # a repeat of the command would apply the rule twice
@@ -57,20 +64,22 @@ class MaskField(FileField):
             values = distinct_values(mask)
         is_present = np.zeros(256, bool)
         is_present[values] = True
-        return plain_file or png.encode(mask[:, :, None]), {"mask_values": np.packbits(is_present)}
+        return plain_file or png.encode(mask[:, :, None]), {self._values_name: np.packbits(is_present)}
 
-    def features(self, block: Block) -> dict[str, list[bytes] | Array]:
+    def features(self, block: Block) -> dict[str, Feature]:
+        if self.column:
+            return super().features(block)
         return {
-            "image/segmentation/class/format": [b"png"] * len(block),
-            "image/segmentation/class/filename": block.encoded(self.name),
-            "image/segmentation/class/encoded": block.files[self.file],
+            "image/segmentation/class/format": Feature([b"png"] * len(block)),
+            "image/segmentation/class/filename": Feature(block.encoded(self.name)),
+            "image/segmentation/class/encoded": Feature(block.files[self.file]),
         }
 
     def run_values(self, sidecars: Iterable[Sidecar]) -> list[int]:
         return sorted({int(value) for sidecar in sidecars for value in self.count(sidecar)})
 
     def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
-        return {self.file: Spec(np.uint8, image.shape[:2])}
+        return {self.key: Spec(np.uint8, image.shape[:2])}
 
     def decode(self, data: bytes) -> Array:
         from shardkit.images import masks
@@ -103,7 +112,7 @@ class MaskField(FileField):
 
     def count(self, sidecar: Sidecar) -> Mapping[str, int]:
         """Count the masks that have each value."""
-        counts = np.unpackbits(sidecar["mask_values"]).reshape(-1, 256).sum(axis=0)
+        counts = np.unpackbits(sidecar[self._values_name]).reshape(-1, 256).sum(axis=0)
         return {str(value): times for value, times in enumerate(counts.tolist()) if times}
 
     def drawn_over(self, image: Array, data: bytes) -> tuple[Array, str]:

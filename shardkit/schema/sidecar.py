@@ -18,6 +18,7 @@ from shardkit.storage import Store
 from shardkit.storage.base import Checksummed
 
 _MAX_BYTES = 2**31 - 1  # of a NumPy structure
+_MAX_HEADER_BYTES = 2**16  # NumPy's own limit would allow about 80 columns
 
 
 def optional_columns(schema: Schema) -> list[str]:
@@ -58,7 +59,7 @@ class Sidecar:
     def __init__(self, data: bytes) -> None:
         header = io.BytesIO(data)
         np.lib.format.read_magic(header)
-        _, _, layout = np.lib.format.read_array_header_1_0(header)
+        _, _, layout = np.lib.format.read_array_header_1_0(header, max_header_size=_MAX_HEADER_BYTES)
         structure = np.frombuffer(data, layout, offset=header.tell())
         self._columns: dict[str, Array] = {name: structure[name][0] for name in layout.names or ()}
         self._cells: dict[str, PackedTexts] = {}
@@ -77,13 +78,12 @@ class Sidecar:
             self._cells[name] = PackedTexts(self[f"{name}s"].data, self[f"{name}_length"])
         return self._cells[name]
 
-    def encoded(self, name: str) -> list[bytes]:
-        """Return a column of cells as UTF-8, as a block does."""
-        return self.cells(name).separated().split(b"\0")[:-1]
+    def texts(self, name: str) -> list[str]:
+        return self.cells(name).tolist()
 
     def block(self, schema: Schema) -> Block:
         """Return the samples as rows that can be written again. Each one's line is its number in the dataset."""
-        cells = {name: self.cells(name).tolist() for name in schema.cells}
+        cells = {name: self.texts(name) for name in schema.cells}
         numbers: dict[str, Array] = {"line": self["row"].astype(np.int64), "fault": np.zeros(len(self), np.uint8)}
         numbers |= {name: self._columns.get(name, np.zeros(len(self), np.uint64)) for name in optional_columns(schema)}
         return Block(cells, numbers)

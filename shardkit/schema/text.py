@@ -15,7 +15,7 @@ from shardkit.errors import Fault, LabelError, UsageError
 from shardkit.runtime.arrays import Array, bounds, code_points, frequencies, lengths
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
-from shardkit.schema.field import Batch, Field, LabelLimits, LabelStats, Spec, TextOptions, with_new_ids
+from shardkit.schema.field import Batch, Feature, Field, LabelLimits, LabelStats, Spec, TextOptions, with_new_ids
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.spelling import Form, Speller, normalised_characters
 
@@ -77,6 +77,12 @@ class TextField(Field):
     unknown: str = "error"
 
     @classmethod
+    def column_type(cls) -> type[Field]:
+        from shardkit.schema.text_columns import TextColumn
+
+        return TextColumn
+
+    @classmethod
     def from_index(cls, keys: Mapping[str, Any]) -> Self:
         characters = "".join(keys["alphabet"])
         return cls(characters=characters, blank=keys.get("blank", "first"), is_closed=keys.get("is_closed", False))
@@ -120,8 +126,8 @@ class TextField(Field):
             raise UsageError("this charset has the blank last, so a new character would change its id; it cannot grow")
         return replace(self, characters=characters)
 
-    def features(self, block: Block) -> dict[str, list[bytes] | Array]:
-        return {"image/text": block.encoded(self.name)}
+    def features(self, block: Block) -> dict[str, Feature]:
+        return {"image/text": Feature(block.encoded(self.name))}
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         return "txt", block.encoded(self.name)

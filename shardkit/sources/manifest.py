@@ -12,6 +12,8 @@ from typing import IO
 from shardkit.dataset.index import INDEX_FILE
 from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.names import IMAGE_NAME
+from shardkit.runtime.display import excerpt
+from shardkit.schema.column_names import heading_of
 from shardkit.sources.options import FOLDER_DIALECTS, JSON_DIALECTS, Parsing
 from shardkit.sources.readers import RowStream, database, folders, lists
 from shardkit.sources.readers.database import LmdbFiles
@@ -80,6 +82,14 @@ class Manifest:
         member, _, archive = name.partition("::")
         return f"{archive}/{member.partition('://')[2]}".rstrip("/") if archive else name.partition("?")[0]
 
+    def refuse_lack(self, column: str, reading: str = "") -> None:
+        """Refuse a manifest that lacks a column which the run keeps, unless that is allowed."""
+        if not self.parsing.kept.may_lack:
+            raise ManifestError(
+                f"{self.name} has no column {excerpt(heading_of(column))}, which the dataset is to have. {reading}"
+                "To leave its values missing in these rows, give --allow-missing-columns."
+            )
+
     def _other_names(self) -> Iterator[str]:
         for name in self.home.scan():
             if IMAGE_NAME.search(name):
@@ -124,7 +134,7 @@ class Manifest:
     def _read(self, files: ExitStack) -> tuple[RowStream, TextFile | None]:
         parsing = self.parsing
         if self.dataset:
-            return self.dataset.stream(), None
+            return self.dataset.stream(parsing.kept), None
         if self.database:
             return database.sniff(self.database, parsing.encoding), None
         if not self._file:

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from shardkit.errors import UsageError
 from shardkit.runtime.validation import Location, check_encoding, one_of
-from shardkit.schema import FIELD_TYPES
+from shardkit.schema import FIELD_TYPES, ONLY_FOR_COLUMNS
+from shardkit.sources.kept_columns import KeptColumns
 
 # Each field type is a kind of label, and so is each other way to spell one.
 LABEL_SPELLINGS = {"class-names": "class", "lexicon": "text", "char-ids": "text", "none": "text"}
-LABELS = (*FIELD_TYPES, *LABEL_SPELLINGS)
+LABEL_TYPES = tuple(name for name in FIELD_TYPES if name not in ONLY_FOR_COLUMNS)
+LABELS = (*LABEL_TYPES, *LABEL_SPELLINGS)
 JSON_DIALECTS = ("jsonl", "json", "mmocr", "doctr")
 FOLDER_DIALECTS = ("gt-txt", "class-folders", "mask-folders", "images")
 DIALECTS = (
@@ -53,6 +55,8 @@ class Parsing:
     lexicon: Location | None = None
     encoding: str = "utf-8"
     strip_labels: bool = False
+    kept: KeptColumns = field(default_factory=KeptColumns)  # the same for all manifests of a run
+    needs_label: bool = True  # or else only a column that is named or headed so is the label
 
     def __post_init__(self) -> None:
         one_of("--labels", self.labels, (None, *LABELS))
@@ -63,7 +67,7 @@ class Parsing:
 
     @property
     def names_columns(self) -> bool:
-        return (self.path_column, self.label_column, self.split_column) != (None, None, None)
+        return (self.path_column, self.label_column, self.split_column) != (None, None, None) or bool(self.kept)
 
 
 def per_manifest(locations: Location | Sequence[Location], keywords: ParsingKeywords) -> list[tuple[Location, Parsing]]:
@@ -76,6 +80,8 @@ def per_manifest(locations: Location | Sequence[Location], keywords: ParsingKeyw
         if name not in ParsingKeywords.__annotations__:
             raise UsageError(f"there is no option {name!r}")
         values = list(value) if isinstance(value, list | tuple) else [value]
+        if name == "label_column" and len(listed) == 1 and len(values) > 1:
+            values = [",".join(map(str, values))]
         if len(values) == 1:
             values *= len(listed)
         if len(values) != len(listed):

@@ -11,14 +11,16 @@ from shardkit.errors import Fault, ManifestError
 from shardkit.redaction import redact
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
-from shardkit.schema.field import LabelStats
+from shardkit.schema.cells import as_json, as_typed, unmarked
+from shardkit.schema.field import Field, LabelStats, explained
 from shardkit.sources.charsets import Lexicon
+from shardkit.sources.column_reading import survey_block, surveys_of
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.roots import count_present
 from shardkit.sources.separators import join_characters
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
 
-_NUMBER = r"-?[0-9]++(?:\.0++)?"
+_NUMBER = r"-?[0-9]++(?:\.[0-9]++)?(?:[eE][-+][0-9]++)?"
 # These search all labels of a block at once, with a NUL before and after each, three times as fast as a loop.
 _NUMBERS = re.compile(rf"\0[ \[]*+{_NUMBER}(?:[ ,]++{_NUMBER})*+[ \]]*+(?=\0)")
 _LEADING_ZERO = re.compile(r"\0 *0[0-9]")
@@ -34,9 +36,11 @@ def _count_numbers(block: Block) -> int | None:
 def _could_be_ids(description: Description) -> ManifestError:
     has_lexicon = count_present(description.manifest.home, ["lexicon.txt"])
     is_spaced = re.search(r": '[0-9]( [0-9])+'$", description.first_label)
+    has_several = re.search(r": '.*[0-9],? +-?[0-9]", description.first_label)
     return ManifestError(
         f"{description.manifest.name}, {description.first_label}: the labels are numbers, which could be ids or the "
         "text in the images. Give --labels text if the images show these digits, --labels class if they are class ids, "
+        f"--labels {'floats' if has_several else 'float'} if they are the targets of a regression, "
         f"--lexicon FILE if they are lines of {'the lexicon.txt beside it' if has_lexicon else 'a list of words'}, "
         "or --labels char-ids --charset FILE if they are characters."
         + (" If the images show them without the spaces, give --label-separator ' '." if is_spaced else "")
@@ -60,7 +64,23 @@ class ManifestReader:
         self._manifest, self._options, own_type = manifest, options, self.description.field_type
         self._field = options.stored if type(options.stored) is own_type else own_type()
         self.stats = LabelStats(manifest.name, own_type, self.description.label_kind == "class-names", is_typed=True)
+        self.stats.listed, self.stats.are_names = (
+            stream.label_classes,
+            self.stats.are_names or bool(stream.label_classes),
+        )
         self.remarks = list(self.description.remarks)
+        self.name, self.has_values, self.found_columns = manifest.name, stream.cells_are == "values", stream.columns
+        kept = manifest.parsing.kept
+        lacked = [name for name in kept.types if name not in stream.columns]
+        for name in lacked:
+            manifest.refuse_lack(name, f"It is read as {stream.description}. ")
+            self.remarks.append(f"it has no column {excerpt(name)}, so those values are missing")
+        self.columns = surveys_of(manifest.name, [*stream.columns, *lacked], kept, options.columns, self.has_values)
+
+    @property
+    def fields(self) -> list[Field]:
+        """Those that the rows are checked by."""
+        return [self._field, *(survey.field for survey in self.columns.values())]
 
     @property
     def sha256(self) -> str | None:
@@ -77,6 +97,9 @@ class ManifestReader:
         if self.description.label_kind == "none":
             block.labels[:] = [""] * len(block)
             block.faults[np.isin(block.faults, [Fault.NO_LABEL, Fault.BAD_LABEL])] = 0
+        elif parsing.label_separator and self._field.takes_several:
+            texts = map(unmarked, block.labels)
+            block.labels[:] = (as_json(text.split(parsing.label_separator) if text else []) for text in texts)
         elif parsing.label_separator:
             join_characters(block, parsing.label_separator)
         elif self._lexicon and self.description.dialect == "mjsynth":
@@ -88,6 +111,15 @@ class ManifestReader:
         if parsing.strip_labels:
             block.labels[:] = map(str.strip, block.labels)
 
+    def _complete(self, block: Block) -> None:
+        """Give a block the cells of all fields, in the form that `schema.cells` describes."""
+        for field in self.fields:
+            if field.name not in block.cells:
+                block.cells[field.name] = [""] * len(block)
+            elif self._stream.cells_are == "as typed" and (field.column or field.empty_cell):
+                cells = as_typed(block.cells[field.name]) if field.column else block.cells[field.name]
+                block.cells[field.name] = [cell or field.empty_cell for cell in cells] if field.empty_cell else cells
+
     def _note_titles(self) -> None:
         titles = sorted(self._stream.titles.items())
         shown = [f"line {number} ({excerpt(text, 60)})" for number, text in titles[:_EXAMPLES]]
@@ -98,7 +130,7 @@ class ManifestReader:
 
     def _note_examples(self, block: Block) -> None:
         for at in np.flatnonzero(block.faults[:_EXAMPLES] == 0):
-            path, label = excerpt(redact(block.paths[at])), excerpt(block.labels[at])
+            path, label = excerpt(redact(block.paths[at])), excerpt(unmarked(block.labels[at]))
             self.remarks.append(f"{self._stream.unit} {block.lines[at]}: {path} -> {label}")
 
     def _refuse_unused_splits(self) -> None:
@@ -118,13 +150,15 @@ class ManifestReader:
             for count, block in enumerate(self._stream.blocks):
                 self._refuse_unused_splits()
                 self._spell_out(block)
+                self._complete(block)
+                survey_block(self.columns.values(), block)
                 self._field.parse(block, self.stats)
                 found = _count_numbers(block) if could_be_ids else None
                 could_be_ids, numbers = found is not None, numbers + (found or 0)
                 good += len(block) - int(np.count_nonzero(block.faults))
                 if self._manifest.dataset and (bad := next(block.rejected(), None)):
-                    path, fault = excerpt(block.paths[bad[0]]), bad[1]
-                    raise ManifestError(f"{self._manifest.name}: {path} would be lost: {fault.detail}.")
+                    path, detail = excerpt(block.paths[bad[0]]), explained(self.fields, block, *bad)
+                    raise ManifestError(f"{self._manifest.name}: {path} would be lost: {detail}.")
                 if count == 0:
                     self._note_examples(block)
                 if unmet_prefix and file_names(block.paths, unmet_prefix) != file_names(block.paths):

@@ -12,6 +12,7 @@ from shardkit.dataset.paths import file_names
 from shardkit.errors import COPIES, Fault, TooManyRejects
 from shardkit.runtime.arrays import Array, frequencies, shared_start
 from shardkit.runtime.display import counted, excerpt
+from shardkit.schema.field import explained
 from shardkit.sources.spool import Spool
 
 # A bad row, in five bytes. `listed` looks up the rest.
@@ -42,10 +43,10 @@ def listed(spool: Spool, bad: Array, first_row: int = 0) -> Iterator[Reject]:
     faults = map(Fault, map(int, bad["fault"]))
     for start in range(0, len(bad), _BLOCK):
         for number, block in spool.select(bad["position"][start : start + _BLOCK].astype(np.int64)):
-            name = spool.manifests[number].manifest.name
+            name, fields = spool.manifests[number].manifest.name, spool.manifests[number].fields
             rows = zip(block.numbers["row"].tolist(), block.lines.tolist(), block.paths, faults, strict=False)
-            for row, line, path, fault in rows:
-                yield Reject(name, line, first_row + row, path, fault.reason, fault.detail)
+            for at, (row, line, path, fault) in enumerate(rows):
+                yield Reject(name, line, first_row + row, path, fault.reason, explained(fields, block, at, fault))
 
 
 def place_of(spool: Spool, position: int) -> str:

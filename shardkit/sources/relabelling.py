@@ -1,4 +1,4 @@
-"""Let a dataset that is a run's source take new labels from a list."""
+"""Let a dataset that is a run's source take new labels and columns from a list."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ from shardkit.errors import UsageError
 from shardkit.runtime.display import remark
 from shardkit.schema.field import FileField
 from shardkit.sources.fixes import Fixes
+from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import Parsing
 from shardkit.sources.reading import ManifestReader
@@ -13,15 +14,28 @@ from shardkit.sources.sniffing import LabelOptions
 from shardkit.storage import Location
 
 
-def relabel(manifests: list[Manifest], location: Location, options: LabelOptions, quiet: bool) -> None:
-    """The options for parsing that the dataset was given are the list's."""
+def relabel(
+    manifests: list[Manifest], location: Location, kept: KeptColumns, options: LabelOptions, quiet: bool
+) -> KeptColumns:
+    """The options for parsing and for columns that the dataset was given are the list's. Return the dataset's own."""
     manifest, dataset = manifests[0], manifests[0].dataset
-    if len(manifests) > 1 or not dataset or isinstance(dataset.index.schema.label, FileField):
-        raise UsageError("--relabel mends the text or class labels of one shardkit dataset, given as the source")
-    parsing = manifest.parsing
+    if len(manifests) > 1 or not dataset:
+        raise UsageError("--relabel changes the labels or columns of one shardkit dataset, given as the source")
+    parsing, label = manifest.parsing, dataset.index.schema.label
     manifest.parsing = Parsing(labels=parsing.labels if parsing.labels == "class-names" else None)
-    labels = parsing.labels or (None if parsing.lexicon else dataset.index.schema.label.type_name)
-    fixes = Manifest(location, replace(parsing, labels=labels), manifest.storage_options)
+    labels = parsing.labels or (None if parsing.lexicon else label.type_name)
+    kept = kept.with_names(name for name in options.columns if kept.name_of(name))
+    parsing = replace(parsing, labels=labels, kept=kept._replace(may_lack=False), needs_label=not kept)
+    fixes = Manifest(location, parsing, manifest.storage_options)
     reader, root = ManifestReader(fixes, options), None if parsing.root is None else str(fixes.root)
-    dataset.fixes = Fixes(fixes.name, iter(reader), root, parsing.drop_prefix)
+    fields = [survey.field for survey in reader.columns.values()]
+    if reader.description.label_kind != "none":
+        fields.append(label)
+    if not fields or any(isinstance(field, FileField) for field in fields):
+        raise UsageError(
+            "--relabel takes new labels, or the columns that --keep-columns names, and no masks or further images. "
+            "To change those, write the dataset anew from its manifests."
+        )
+    dataset.fixes = Fixes(reader, fields, root, parsing.drop_prefix, dataset.group_column)
     remark(f"{fixes.name}: " + "\n  ".join(reader.remarks), quiet)
+    return kept._replace(keeps_all=True)

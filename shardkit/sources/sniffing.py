@@ -5,10 +5,11 @@ A reader guesses the dialect, and this file the root and the kind of label. Read
 
 import codecs
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from types import MappingProxyType
 from typing import NamedTuple
 
 from shardkit.dataset.paths import file_names
@@ -17,6 +18,7 @@ from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.field import Field, field_type
+from shardkit.schema.values import ValueField
 from shardkit.sources.charsets import Charset
 from shardkit.sources.label_kinds import FirstRows
 from shardkit.sources.manifest import Manifest
@@ -40,6 +42,7 @@ class LabelOptions(NamedTuple):
     encoding: str = "utf-8"  # of a lexicon
     first_id: int | None = None
     refuses_possible_ids: bool = True
+    columns: Mapping[str, Field] = MappingProxyType({})  # those whose types are known from a dataset
 
 
 class Description(NamedTuple):
@@ -123,7 +126,9 @@ def _reader_uses(stream: RowStream, parsing: Parsing) -> dict[str, bool]:
 
 
 def _labels_use(kind: str) -> dict[str, bool]:
-    return {"lexicon": kind == "lexicon", "label_separator": kind == "text", "strip_labels": kind != "none"}
+    own_type = field_type(LABEL_SPELLINGS.get(kind, kind))
+    is_separated, is_text = kind == "text" or own_type.takes_several, not issubclass(own_type, ValueField)
+    return {"lexicon": kind == "lexicon", "label_separator": is_separated, "strip_labels": is_text and kind != "none"}
 
 
 def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple[Description, RowStream]:
@@ -155,7 +160,7 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
     at = next((at for at, label in enumerate(good.labels[:HEAD_ROWS]) if label), None)
     example = "" if at is None else f"{stream.unit} {good.lines[at]}: {excerpt(good.labels[at])}"
     kind = parsing.labels or (None if parsing.lexicon is None else "lexicon")
-    is_default = False
+    kind, is_default = kind if stream.has_labels else "none", False
     if kind is None:
         rows = FirstRows(f"{manifest.name}, {example}", stream, good, found)
         guess = rows.guess(parsing, options.charset, needs_labels=options.refuses_possible_ids)
@@ -165,9 +170,9 @@ def sniff(manifest: Manifest, stream: RowStream, options: LabelOptions) -> tuple
     _refuse_unused(manifest, _labels_use(kind), f"whose labels are read as with --labels {kind}")
     if options.charset and not manifest.dataset and LABEL_SPELLINGS.get(kind, kind) != "text":
         as_text = "" if kind == "mask" or parsing.labels else ", or give --labels text if the images show those names"
+        labels = _KIND_NAMES.get(LABEL_SPELLINGS.get(kind, kind), kind)
         raise UsageError(
-            f"--charset is for text, and {manifest.name} is labelled with {_KIND_NAMES.get(kind, 'classes')}. "
-            f"Leave it out{as_text}."
+            f"--charset is for text, and {manifest.name} is labelled with {labels}. Leave it out{as_text}."
         )
     told = (f"read as {stream.description}", *remarks)
     description = Description(

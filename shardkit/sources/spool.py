@@ -33,7 +33,6 @@ _READ_ROWS, _READ_BYTES = 1 << 16, 1 << 23  # at a time
 class SpooledManifest:
     """A manifest, and where its rows are."""
 
-    cells: list[str]
     table_type: np.dtype[np.void]
     sha256: str | None
     titles: int
@@ -41,7 +40,9 @@ class SpooledManifest:
 
     def __init__(self, reader: ManifestReader, position: int, first_row: int, table_start: int) -> None:
         self.description, self.manifest, self.stats = reader.description, reader.description.manifest, reader.stats
+        self.fields, self.columns, self.found_columns = reader.fields, reader.columns, reader.found_columns
         self.positions, self.table_start = range(position, position), table_start
+        self.cells = ["path", *(field.name for field in self.fields)]
         self.row_splits = RowSplits(self.description)
         self.first_row = first_row  # its number in the dataset, counted from the run's first
 
@@ -110,6 +111,7 @@ class Spool(ExitStack):
         remark(f"{manifest.name}: " + "\n  ".join(reader.remarks), quiet)
 
     def _write(self, spooled: SpooledManifest, block: Block) -> None:
+        block.cells = {name: block.cells[name] for name in spooled.cells}
         text, base = _row_by_row(list(block.cells.values())), self._text.tell()
         stops = base + 1 + np.flatnonzero(np.frombuffer(text, np.uint8) == 0).reshape(len(block), -1)[:, -1]
         columns = {"start": np.r_[base, stops[:-1]], "stop": stops, **block.numbers}
@@ -123,7 +125,7 @@ class Spool(ExitStack):
         except OSError as error:
             raise OutputError.of(self._place, error) from None
         spooled.positions = range(spooled.positions.start, len(self) + len(block))
-        spooled.cells, spooled.table_type = list(block.cells), table.dtype
+        spooled.table_type = table.dtype
         self.has_filtered |= Fault.FILTERED in block.faults
         self.has_queries |= b"?" in text and any_has(block.paths, "?")
         self.has_queries |= bool(np.any(block.numbers.get("query_hash", 0)))  # as a dataset's rows may have
@@ -146,7 +148,11 @@ class Spool(ExitStack):
             numbers["position"] = own
             numbers["row"] = spooled.first_row + (numbers["line"] if spooled.manifest.dataset else within)
             width = len(spooled.cells)
-            yield number, Block({name: cells[first:-1:width] for first, name in enumerate(spooled.cells)}, numbers)
+            block = Block({name: cells[first:-1:width] for first, name in enumerate(spooled.cells)}, numbers)
+            # Another manifest may have columns that this one lacks.
+            for name in {name for other in self.manifests for name in other.cells}.difference(spooled.cells):
+                block.cells[name] = [""] * len(block)
+            yield number, block
 
     def sweep(self, positions: range | None = None) -> Iterator[tuple[int, Block]]:
         """As `select`, for a range of rows or for all, in pieces."""

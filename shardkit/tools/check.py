@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
 from typing import Unpack
@@ -19,6 +19,7 @@ from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
 from shardkit.schema.field import Schema
 from shardkit.sources.finding import find_manifests
+from shardkit.sources.kept_columns import KeepColumns, KeptColumns
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.rejects import advice, all_bad_rows, bad_rows, listed
 from shardkit.sources.sniffing import LabelOptions
@@ -59,15 +60,15 @@ class CheckReport:
         return "\n".join([*lines, self.advice]).strip()
 
 
-def _names(spool: Spool, spooled: SpooledManifest, cell: str) -> Iterator[list[str]]:
+def _names(spool: Spool, spooled: SpooledManifest, schema: Schema, cell: str) -> Iterator[list[str]]:
     for _, block in spool.sweep(spooled.positions):
-        yield file_names(block.good().cells[cell], spooled.description.drop_prefix)
+        yield file_names(schema.paths_to_read(block.good(), cell), spooled.description.drop_prefix)
 
 
 def _checked(spool: Spool, spooled: SpooledManifest, report: CheckReport) -> Iterator[Block]:
     """Yield a manifest's rows with the faults that their files' sizes show. Count repeats and bytes into the report."""
-    schema, root = Schema([spooled.description.field_type()]), spooled.description.root
-    columns = (partial(_names, spool, spooled, cell) for cell in schema.files.values())
+    schema, root = Schema(spooled.fields), spooled.description.root
+    columns = (partial(_names, spool, spooled, schema, cell) for cell in schema.files.values())
     surveys = [SizeSurvey(root, names, len(spooled.positions)).results() for names in columns]
     for (_, block), (sizes, is_repeat), *of_fields in zip(spool.sweep(spooled.positions), *surveys, strict=True):
         good = np.flatnonzero(block.faults == 0)
@@ -104,6 +105,8 @@ def check(
     manifests: Location | Sequence[Location],
     *,
     list_file: Location | None = None,
+    keep_columns: KeepColumns = None,
+    allow_missing_columns: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
     **parsing: Unpack[ParsingKeywords],
@@ -113,7 +116,8 @@ def check(
     `list_file` gets a line of JSON for each such row. A store that gives no reliable answer
     raises `StorageError`; its files are never called missing.
     """
-    inputs = per_manifest(manifests, parsing)
+    kept = KeptColumns.parse(keep_columns, allow_missing_columns)
+    inputs = [(location, replace(own, kept=kept)) for location, own in per_manifest(manifests, parsing)]
     sources = find_manifests(inputs, [SplitChoice(ignore=True)] * len(inputs), storage_options)
     if datasets := [source.name for source in sources if source.dataset]:
         raise UsageError(f"{datasets[0]} is a dataset, which `shardkit verify` checks")

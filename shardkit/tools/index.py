@@ -13,7 +13,7 @@ from shardkit.dataset.index import Index, Reject, Run, Shard, Split, load_index,
 from shardkit.dataset.shards import ShardReader
 from shardkit.errors import DatasetError, TooManyRejects, UsageError
 from shardkit.formats.foreign import ForeignRecord, offsets_file, offsets_line
-from shardkit.formats.webdataset import HEADER_BYTES, KEY_DIGITS, member_offsets
+from shardkit.formats.webdataset import HEADER_BYTES, KEY_DIGITS, json_member, member_offsets, with_members
 from shardkit.images.depth import WhiteLevel, common_level
 from shardkit.names import split_named
 from shardkit.runtime.arrays import lengths
@@ -21,12 +21,14 @@ from shardkit.runtime.display import counted, excerpt
 from shardkit.runtime.progress import ProgressBar
 from shardkit.runtime.validation import one_of, tolerated_rejects, whole_number
 from shardkit.runtime.workers import Pool
-from shardkit.schema import FIELD_TYPES
 from shardkit.schema.block import PackedTexts
-from shardkit.schema.field import FileField, LabelStats, Schema
+from shardkit.schema.field import FileField, LabelStats, Schema, settled
 from shardkit.schema.sidecar import Sidecar, SidecarWriter
+from shardkit.sources.kept_columns import KeepColumns, KeptColumns
+from shardkit.sources.options import LABEL_TYPES
 from shardkit.sources.splits import Part, SplitChoice, destinations
 from shardkit.storage import PRIVATE, Location, StorageOptions, Store, connect, lease
+from shardkit.tools.foreign_columns import foreign_columns
 from shardkit.tools.scan import SampleKeys, Scan, scan
 
 _SHARD = re.compile(r"(?i)[^.].*(?:\.(?:tar|tgz|tfrec(?:ords?)?|records?)|-[0-9]+-of-[0-9]+)(?:\.gz)?")
@@ -38,12 +40,13 @@ def _tar_records(schema: Schema, image_extension: str, sidecar: Sidecar) -> Iter
     block = sidecar.block(schema)
     # Raw pixels have a header of their own before the image's offset.
     sizes = {image_extension: sidecar["image_offset"].astype(int) + sidecar["image_length"] - HEADER_BYTES}
-    for field in schema.fields:
+    for field in with_members(schema):
         if isinstance(field, FileField):
             sizes[field.extension] = sidecar[f"{field.file}_length"].astype(int)
         else:
             extension, contents = field.member(block)
             sizes[extension] = lengths(contents)
+    sizes |= {extension: lengths(contents) for extension, contents in json_member(block, schema).items()}
     members = []
     for offsets, size in zip(member_offsets(list(sizes.values())), sizes.values(), strict=True):
         starts = sidecar["offset"].astype(int) + offsets
@@ -67,14 +70,15 @@ def _write_offsets(store: Store, index: Index) -> None:
             store.put(offsets_name(shard.name), offsets_file(split.format, list(map(offsets_line, records))))
 
 
-def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None) -> Iterator[Scan]:
+def _scans(store: Store, names: list[str], keys: SampleKeys, kept: KeptColumns, workers: int | None) -> Iterator[Scan]:
     """Yield the scans in the order of the names."""
     early: dict[int, Scan | None] = {}
     turn = 0
     with Pool(workers, None, [store]) as pool:
         size = sum(size for _, size in store.stat(names) if type(size) is int)
         pool.start_if_worthwhile(size / _BYTES_A_SECOND if len(names) > 1 else 0)
-        for at, found in pool.run((at, partial(scan, store, name, keys)) for at, name in enumerate(names)):
+        columns = foreign_columns(pool, store, names, keys, kept)
+        for at, found in pool.run((at, partial(scan, store, name, keys, columns)) for at, name in enumerate(names)):
             early[at] = found
             while turn in early:
                 if ready := early.pop(turn):
@@ -85,7 +89,8 @@ def _scans(store: Store, names: list[str], keys: SampleKeys, workers: int | None
 class _Adoption:
     def __init__(self, store: Store, first: Scan) -> None:
         self._store, self._first, self._rows = store, first, 0
-        self._schema, self._stats = Schema([first.keys.field]), LabelStats(str(store), type(first.keys.field))
+        self._schema = first.schema
+        self._stats = {field.name: LabelStats(str(store), type(field)) for field in first.schema.fields}
         self._shards: dict[str, list[Shard]] = {}
         self._rejects: dict[str, list[Reject]] = {}
         self._deep: dict[float, str] = {}
@@ -103,11 +108,15 @@ class _Adoption:
             block.numbers["row"] = self._rows + block.lines
             for at, fault in block.rejected():
                 line, row = int(block.lines[at]), int(block.numbers["row"][at])
-                rejects.append(Reject(store.locate(shard.name), line, row, block.paths[at], fault.reason, fault.detail))
+                detail = found.details.get(line, fault.detail)
+                rejects.append(Reject(store.locate(shard.name), line, row, block.paths[at], fault.reason, detail))
             if good := block.good():
                 sidecar.extend(good.numbers, {name: PackedTexts.of(good.encoded(name)) for name in good.cells})
-                self._stats.values |= self._schema.label.needing_ids(good.labels)
+                for field in self._schema.fields:
+                    self._stats[field.name].values |= field.needing_ids(good.cells[field.name])
                 count += len(good)
+        for name, stats in found.stats.items():
+            self._stats[name].separators |= stats.separators
         self._rows += sum(map(len, found.blocks))
         store.put(offsets_name(shard.name), found.offsets)
         if count:
@@ -150,13 +159,15 @@ class _Adoption:
                 f"{len(bad):,} of {self._rows:,} samples are bad, such as this one:\n  {bad[0]}\n"
                 "Check --image-key and --label-key, give --labels none, or allow more with --max-bad."
             )
-        label = self._schema.label.for_labels([self._stats], None)
-        if earlier and earlier.schema.label.description == label.description:
-            label = earlier.schema.label
+        fields, before = [], {field.name: field for field in earlier.schema.fields} if earlier else {}
+        for field in self._schema.fields:
+            stats, stored = [self._stats[field.name]], before.get(field.name)
+            is_same = stored and stored.description == field.for_labels(stats, None).description
+            fields.append(replace(settled(stats, stored if is_same else None), column=field.column))
         # The one level at which the loaders read the deep images, if there are any.
         level = white.value if white.is_given else common_level(self._deep, earlier.white_level if earlier else None)
         return Index(
-            Schema([label.grown(self._stats.values)]),
+            Schema(fields),
             {name: Split(self._first.format, "", shards) for name, shards in self._shards.items()},
             [self._run(split, own, level) for split, own in self._rejects.items()],
         )
@@ -175,11 +186,13 @@ def _shards_to_adopt(store: Store, pattern: str | None, choice: SplitChoice, ear
     return {name: found[name] for name in sorted(names & found.keys())}
 
 
-def _adopt(store: Store, splits: dict[str, str], keys: SampleKeys, workers: int | None, quiet: bool) -> _Adoption:
+def _adopt(
+    store: Store, splits: dict[str, str], keys: SampleKeys, kept: KeptColumns, workers: int | None, quiet: bool
+) -> _Adoption:
     """Scan the shards, and write their sidecars and offsets."""
     adoption = None
     with ProgressBar("Checking the shards", quiet) as bar:
-        for found in _scans(store, list(splits), keys, workers):
+        for found in _scans(store, list(splits), keys, kept, workers):
             adoption = adoption or _Adoption(store, found)
             adoption.add(found, splits[found.shard.name])
             bar.update(sum(map(len, found.blocks)))
@@ -195,6 +208,7 @@ class Indexed:
     rejected: int
     indexes: dict[str, str]  # each shard's, from the folder
     keys: dict[str, str | None] | None  # those that were used, if the shards were adopted
+    columns: dict[str, str]  # the type of each
 
     def __str__(self) -> str:
         lines = []
@@ -202,6 +216,8 @@ class Indexed:
             splits = ", ".join(f"{counted(count, 'sample')} as '{name}'" for name, count in self.splits.items())
             keys = ", ".join(f"{name}: {key!r}" for name, key in self.keys.items() if key)
             lines.append(f"Adopted {splits}, and changed no shard ({keys}).")
+        if self.keys and self.columns:
+            lines.append(f"Columns: {', '.join(f'{name} ({kind})' for name, kind in self.columns.items())}.")
         if self.keys and self.rejected:
             lines.append(f"Left out {counted(self.rejected, 'bad sample')}, listed in {PRIVATE}/rejects-*.jsonl.")
         example = next(iter(self.indexes.values()))
@@ -221,6 +237,7 @@ def index(
     label_key: str | None = None,
     path_key: str | None = None,
     labels: str | None = None,
+    keep_columns: KeepColumns = None,
     shards: str | None = None,
     split: str | None = None,
     only_split: str | None = None,
@@ -232,7 +249,8 @@ def index(
     quiet: bool = False,
 ) -> Indexed:
     """Write the offsets that DALI and the tfrecord package need. Adopt the shards first, if others wrote them."""
-    one_of("--labels", labels, (None, *FIELD_TYPES, "none"))
+    one_of("--labels", labels, (None, *LABEL_TYPES, "none"))
+    kept = KeptColumns.parse(keep_columns)
     choice = SplitChoice(split, only_split, ignore_splits).checked()
     tolerated_rejects(max_bad, 0)
     white = WhiteLevel.given(white_level)
@@ -241,19 +259,21 @@ def index(
     earlier = Index.load(store)
     is_ours = not earlier.is_adopted if earlier else _is_begun(store)
     splits = {} if is_ours else _shards_to_adopt(store, shards, choice, earlier)
-    if is_ours and (keys != SampleKeys() or shards or choice != SplitChoice() or white.is_given):
+    if is_ours and (keys != SampleKeys() or shards or choice != SplitChoice() or white.is_given or kept.is_given):
         raise UsageError(f"shardkit wrote {store}, and those options are for shards that others wrote")
     if not (is_ours or splits):
         wanted = f"file like {shards!r}" if shards else "TFRecord or tar files; --shards names others"
         raise DatasetError(f"{store} holds no {wanted}. Folders in it are not searched: index each of them.")
     if earlier and not is_ours and keys == SampleKeys():
         keys = SampleKeys(**earlier.runs[0].settings["keys"])
+    if earlier and not kept.is_given:
+        kept = KeptColumns({name: field.type_name for name, field in earlier.schema.columns.items()})
     with lease.hold(store):
         if is_ours:
             dataset = load_index(store)
             _write_offsets(store, dataset)
         else:
-            dataset = _adopt(store, splits, keys, workers, quiet).finish(Index.load(store), max_bad, white)
+            dataset = _adopt(store, splits, keys, kept, workers, quiet).finish(Index.load(store), max_bad, white)
             dataset.save(store)
     return Indexed(
         str(store),
@@ -261,4 +281,5 @@ def index(
         rejects_of(dataset.runs).total(),
         {shard.name: offsets_name(shard.name) for own in dataset.splits.values() for shard in own.shards},
         None if is_ours else dataset.runs[0].settings["keys"],
+        {name: field.type_name for name, field in dataset.schema.columns.items()},
     )

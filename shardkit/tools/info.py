@@ -16,6 +16,7 @@ from shardkit.runtime.arrays import Array, frequencies
 from shardkit.runtime.display import counted, excerpt, human_size, json_line, json_string, printable
 from shardkit.schema.field import Field
 from shardkit.storage import Location, StorageOptions, Store, connect
+from shardkit.tools.column_info import ColumnInfo, json_keys
 
 _BINS, _BAR, _RARE, _EXTREMES = 10, 30, 12, 4
 Bin = tuple[int, int, int]  # least, greatest, count
@@ -66,6 +67,8 @@ class SplitInfo:
     frequencies: dict[str, int]  # of each character, class, or value that a mask has
     rejects: dict[str, int]
     extremes: dict[str, list[int]]  # positions of samples
+    label_range: tuple[float, float] | None  # where the labels are numbers
+    columns: dict[str, ColumnInfo]
 
     def rarest(self, count: int) -> list[tuple[str, int]]:
         return sorted(self.frequencies.items(), key=lambda pair: pair[::-1])[:count]
@@ -77,6 +80,9 @@ class SplitInfo:
         if rare := self.rarest(_RARE):
             listed = ", ".join(f"{excerpt(name, 30)} {count:,}" for name, count in rare)
             lines.append(f"{len(self.frequencies):,} {label.counted_noun} in use; the rarest: {listed}")
+        if self.label_range:
+            lines.append("Label: {} to {}".format(*self.label_range))
+        lines += [f"Column {excerpt(name)}: {own}" for name, own in self.columns.items()]
         if self.rejects:
             lines.append(f"Rejected: {', '.join(f'{count:,} {reason}' for reason, count in self.rejects.items())}")
         return lines
@@ -126,15 +132,19 @@ class _ShardInfo:
         self.counts = {name: frequencies(values) for name, values in columns.items()}
         self.extremes = {title: _highest(values, int(shards.starts[number])) for title, values in ranked.items()}
         self.values = label.count(sidecar)
+        self.fields = [ColumnInfo.of(field, sidecar, counts=field is not label) for field in shards.schema.fields]
 
 
 def _split_info(store: Store, index: Index, name: str) -> SplitInfo:
     split, shards = index.splits[name], ShardReader.of(store, index, name)
     counts, values = defaultdict[str, Counter[int]](Counter), Counter[str]()
     extremes = defaultdict[str, list[tuple[int, int]]](list)
+    label, *columns = fields = [ColumnInfo(field.type_name, frequencies={}) for field in index.schema.fields]
     with ThreadPoolExecutor(4 if store.is_local else 8) as pool:
-        for shard in pool.map(partial(_ShardInfo, shards), range(len(split.shards))):
+        for shard in pool.map(partial(_ShardInfo, shards), range(len(split.shards)), buffersize=16):
             values.update(shard.values)
+            for whole, part in zip(fields, shard.fields, strict=True):
+                whole.add(part)
             for column, own in shard.counts.items():
                 counts[column].update(own)
             for title, found in shard.extremes.items():
@@ -151,6 +161,8 @@ def _split_info(store: Store, index: Index, name: str) -> SplitInfo:
         frequencies={value: values[value] for value in index.schema.label.in_order(values)},
         rejects=dict(rejects_of(index.runs_of(name))),
         extremes={title: [position for _, position in found] for title, found in extremes.items()},
+        label_range=None if label.min is None or label.max is None else (label.min, label.max),
+        columns=dict(zip(index.schema.columns, columns, strict=True)),
     )
 
 
@@ -177,7 +189,9 @@ def listing(location: Location, split: str | None = None, storage_options: Stora
         shards = ShardReader.of(store, index, name)
         for number, sidecar in enumerate(shards.sidecars()):
             paths = map(json_string, sidecar.cells("path").tolist())
-            labels = map(label.to_json, sidecar.cells(label.name).tolist())
+            labels = map(
+                str.__add__, map(label.to_json, sidecar.texts("label")), json_keys(index.schema, sidecar), strict=True
+            )
             place = json_line({"split": name, "shard": shards.shards[number].name})[1:-1]
             facts = (sidecar[column].tolist() for column in ("row", "height", "width", "format", "image_length"))
             rows = enumerate(zip(paths, labels, *facts, strict=True), int(shards.starts[number]))

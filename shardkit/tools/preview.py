@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -15,13 +16,16 @@ from shardkit.errors import Fault, UsageError
 from shardkit.images import pixels
 from shardkit.images.common import FORMAT_NAMES, JPEG, PNG
 from shardkit.opening import Dataset, Sample
-from shardkit.runtime.arrays import scattered
+from shardkit.redaction import redact_within
+from shardkit.runtime.arrays import Array, scattered
 from shardkit.runtime.display import counted, human_size, printable
 from shardkit.runtime.validation import whole_number
+from shardkit.schema.field import Field, OverlayField, PictureField
 from shardkit.storage import Location, StorageOptions, Store, connect, connect_parent
 from shardkit.tools.info import SplitInfo, Spread, describe
 
 _MAX_SAMPLES, _MAX_PIXELS, _MAX_SIDE, _MAX_TEXT, _REJECTS, _RARE = 2000, 100_000, 4000, 500, 50, 40
+_MAX_VALUE = 60  # characters of a column
 _HEAD = """<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="generator" content="shardkit">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width"><style>
@@ -36,34 +40,64 @@ td { padding: 0 8px 0 0; font-size: 12px } .number { text-align: right } .bar { 
 </style>"""
 
 
-def _text(text: object, kind: str = "") -> str:
+def _text(text: object, kind: str = "", most: int = _MAX_TEXT) -> str:
     """Users' text stays text, and its direction does not spill over."""
-    shown = printable(str(text)[:_MAX_TEXT]) + ("…" if len(str(text)) > _MAX_TEXT else "")
+    shown = printable(str(text)[:most]) + ("…" if len(str(text)) > most else "")
     return f'<bdi class="{kind}">{html.escape(shown)}</bdi>'
 
 
-def _picture(sample: Sample, data: Dataset) -> tuple[str, str]:
-    """Return an `img` element, and the legend of any field that is drawn over the image."""
-    file, image_format, legend = sample.image, FORMAT_NAMES.index(sample.format), ""
-    height, width, overlays = sample.height, sample.width, data.shards.schema.file_fields
+def _shrunk(image: Array) -> Array:
+    height, width = image.shape[:2]
     scale = min(1, (_MAX_PIXELS / height / width) ** 0.5, _MAX_SIDE / max(height, width))
-    if overlays or scale < 1 or image_format not in (JPEG, PNG):
-        image = np.empty((max(1, round(height * scale)), max(1, round(width * scale)), 3), np.uint8)
-        pixels.resize_into(pixels.decode(file, image_format, height, width, 3, data.white_level), image)
-        for field in overlays:
-            image, legend = field.drawn_over(image, getattr(sample, field.file))
-        file, (image_format, *_) = pixels.encode(image, JPEG if scale < 1 else PNG)
-    source = f"data:image/{FORMAT_NAMES[image_format]};base64,{base64.b64encode(file).decode()}"
-    return f'<img alt="" src="{source}">', legend
+    small = np.empty((max(1, round(height * scale)), max(1, round(width * scale)), 3), np.uint8)
+    pixels.resize_into(image, small)
+    return small
+
+
+def _element(file: bytes, image_format: int) -> str:
+    return f'<img alt="" src="data:image/{FORMAT_NAMES[image_format]};base64,{base64.b64encode(file).decode()}">'
+
+
+def _drawn(image: Array, overlay: OverlayField | None = None, data: bytes = b"") -> tuple[str, str]:
+    """Return an `img` element, and the legend of any field that is drawn over the image."""
+    small = _shrunk(image)
+    shown, legend = overlay.drawn_over(small, data) if overlay else (small, "")
+    file, (image_format, *_) = pixels.encode(shown, PNG if small.shape == image.shape else JPEG)
+    return _element(file, image_format), legend
+
+
+def _picture(sample: Sample, label: Field) -> tuple[str, str]:
+    """As `_drawn`. A small, plain file is shown as it is stored."""
+    image_format, sides = FORMAT_NAMES.index(sample.format), (sample.height, sample.width)
+    if isinstance(label, OverlayField):
+        return _drawn(sample.array(3), label, sample.mask or b"")
+    if image_format in (JPEG, PNG) and math.prod(sides) <= _MAX_PIXELS and max(sides) <= _MAX_SIDE:
+        return _element(sample.image, image_format), ""
+    return _drawn(sample.array(3))
+
+
+def _column(sample: Sample, field: Field) -> str:
+    value = sample.columns[field.key]
+    if value is None:
+        shown = "(missing)"
+    elif isinstance(field, OverlayField):
+        shown = "{1}{0}".format(*_drawn(sample.array(3), field, value))
+    elif isinstance(field, PictureField):
+        shown, _ = _drawn(field.decode(value, 3))
+    else:
+        shown = _text(redact_within(str(value)), most=_MAX_VALUE)
+    return f"<small>{_text(field.key)}: {shown}</small>"
 
 
 def _figure(sample: Sample, data: Dataset) -> str:
-    picture, legend = _picture(sample, data)
+    schema = data.shards.schema
+    picture, legend = _picture(sample, schema.label)
     label = legend or (_text(sample.text, "label") if sample.text else "<small>(empty label)</small>")
     facts = f"{sample.height}x{sample.width}, row {sample.row}"
     title = html.escape(printable(sample.path[:_MAX_TEXT]))
     name = _text(re.split(r"[/\\]", sample.path)[-1][-40:])
-    caption = f"<figcaption>{label}<small>{name}</small><small>{facts}</small></figcaption>"
+    columns = "".join(_column(sample, field) for field in schema.columns.values())
+    caption = f"<figcaption>{label}<small>{name}</small><small>{facts}</small>{columns}</figcaption>"
     return f'<figure title="{title}">{picture}{caption}</figure>'
 
 
@@ -96,7 +130,12 @@ def _split(store: Store, index: Index, name: str, own: SplitInfo, count: int, se
     yield from (_histogram(title, spread) for title, spread in spreads.items() if spread and spread.min < spread.max)
     rare = own.rarest(_RARE)
     listed = " ".join(f"{_text(key, 'label')}&nbsp;<small>{times:,}</small>" for key, times in rare)
-    yield f'<section style="max-width: 340px"><h3>The rarest of {len(own.frequencies):,}</h3>{listed}</section></div>'
+    if rare:
+        yield f'<section style="max-width: 340px"><h3>The rarest of {len(own.frequencies):,}</h3>{listed}</section>'
+    if own.columns:
+        rows = "".join(f"<tr><td>{_text(column)}<td>{_text(summary)}" for column, summary in own.columns.items())
+        yield f"<section><h3>Columns</h3><table>{rows}</table></section>"
+    yield "</div>"
     yield '<div class="row wide">'
     for title, positions in own.extremes.items():
         spread = {"tallest": own.height, "longest label": own.label_length}.get(title) or own.width

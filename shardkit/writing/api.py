@@ -14,12 +14,14 @@ from shardkit.sources import relabelling
 from shardkit.sources.charsets import Charset
 from shardkit.sources.destinations import Destinations, expected_splits
 from shardkit.sources.finding import find_manifests, naming_the_other_splits
+from shardkit.sources.kept_columns import KeepColumns, KeptColumns
 from shardkit.sources.options import ParsingKeywords, per_manifest
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.sources.splits import split_choices
 from shardkit.sources.spool import Spool
 from shardkit.storage import Location, StorageOptions, connect, lease
 from shardkit.writing import gather
+from shardkit.writing.columns import group_column, keep
 from shardkit.writing.execute import execute
 from shardkit.writing.inheritance import settle
 from shardkit.writing.output import Output, occupant, occupied, refuse_borrowed
@@ -50,6 +52,9 @@ def write(
     only_split: str | None = None,
     ignore_splits: bool = False,
     holdout: str | Sequence[str] | dict[str, Any] | None = None,
+    holdout_by: str | None = None,
+    keep_columns: KeepColumns = None,
+    allow_missing_columns: bool = False,
     shuffle: bool | None = None,
     seed: int | None = None,
     resize: int | str | tuple[int, int | None] | None = None,
@@ -83,6 +88,7 @@ def write(
     requested = Requested(
         {name: value for name, value in chosen.items() if value is not None},
         None if holdout is None else Holdout.parse(holdout),
+        holdout_by,
         MaskRule.parse(mask_threshold, mask_map),
         WhiteLevel.given(white_level),
         overwrite,
@@ -92,6 +98,7 @@ def write(
     )
     requested.completed({})  # before anything is touched
     inputs = per_manifest(manifests, parsing)
+    kept = KeptColumns.parse(keep_columns, allow_missing_columns)
     choices = split_choices(split, only_split, ignore_splits, len(inputs))
     tolerated_rejects(max_bad, 0)
     one_of("--first-id", first_id, (None, 0, 1))
@@ -121,10 +128,13 @@ def write(
             return StartingPoint([] if append else splits, sources, characters, output.index, str(folder))
 
         held_out = dict(requested.holdout.fractions) if requested.holdout else {}
-        stored_label = starting_point([*expected_splits(sources), *held_out]).label
-        label_options = LabelOptions(characters, None if extend_charset else stored_label, charset_encoding, first_id)
+        expected = starting_point([*expected_splits(sources), *held_out])
+        known, stored_label = expected.columns(kept), None if extend_charset else expected.label
+        label_options = LabelOptions(characters, stored_label, charset_encoding, first_id, columns=known)
+        requested = requested._replace(holdout_by=group_column(holdout_by, kept, known))
         if relabel is not None:
-            relabelling.relabel(sources, relabel, label_options, quiet)
+            kept = relabelling.relabel(sources, relabel, kept, label_options, quiet)
+        keep(sources, kept, known, None if overwrite else expected.kept, requested.holdout_by)
         stores = [folder, *(source.root.store for source in sources)]
         with Pool(workers, cluster, stores, task_module=gather.__name__) as pool:
             for source in sources:

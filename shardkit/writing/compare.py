@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardkit.dataset.hashes import Form, label_hashes
+from shardkit.dataset.hashes import Form, field_hashes
 from shardkit.dataset.index import Index
 from shardkit.dataset.paths import Roots
 from shardkit.runtime.arrays import Array, among, repeated, sorted_together
@@ -36,7 +36,7 @@ class Conflict:
 def _ranked_labels(twice: Array, sidecar: Sidecar, form: Form, schema: Schema) -> Array:
     """For the rows whose image is among `twice`, return its place there and half of the label's hash, as one number."""
     order = np.argsort(form["image_hash"])  # which spares the cache
-    images, labels = form["image_hash"][order], label_hashes(sidecar, form, schema)[order]
+    images, labels = form["image_hash"][order], field_hashes(sidecar, form, schema.label)[order]
     places = twice.searchsorted(images)
     is_twice = twice.take(places, mode="clip") == images
     ranked: Array = places[is_twice].astype(np.uint64) << np.uint64(32) | labels[is_twice] >> np.uint64(32)

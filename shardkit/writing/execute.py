@@ -78,7 +78,7 @@ def execute(plan: Plan, spool: Spool, row_splits: Array, output: Output, pool: P
     if plan.finished and output.index:
         output.confirm_finished(settings.splits, plan.fingerprint)
         shards = [shard for split in settings.splits for shard in output.index.shards(split)]
-        report = Report.of(output.store, spool, plan.finished, shards, started)
+        report = Report.of(output.store, spool, plan.base.schema, plan.finished, shards, started)
         has_grown = not output.holds_only(settings.splits, plan.fingerprint)
         return replace(report, resumed=True, unchanged=True, has_grown=has_grown)
 
@@ -105,9 +105,10 @@ def execute(plan: Plan, spool: Spool, row_splits: Array, output: Output, pool: P
 
     runs, has_added = commit(plan, spool, output, splits)
     bad, written = all_bad_rows(one.bad for one in splits), [run.split for run in runs if run.written]
+    shards = [shard for progress in splits for shard in progress.shards]
     comparison = Comparison(output.store, output.index or plan.base, written, settings.quiet)
     return replace(
-        Report.of(output.store, spool, runs, [shard for progress in splits for shard in progress.shards], started),
+        Report.of(output.store, spool, plan.base.schema, runs, shards, started),
         first_rejects=list(islice(listed(spool, rejects_among(bad), plan.first_row), 5)),
         resumed=is_resumed,
         unchanged=not has_added,

@@ -89,7 +89,8 @@ class FileFetcher:
 
     def names(self, block: Block) -> list[str]:
         """A row's files come one after the other, so that they arrive at about the same time."""
-        return interleaved([file_names(block.cells[cell], self.drop_prefix) for cell in self.schema.files.values()])
+        columns = (self.schema.paths_to_read(block, cell) for cell in self.schema.files.values())
+        return interleaved([file_names(paths, self.drop_prefix) for paths in columns])
 
     def _from_root(self, block: Block) -> Iterator[Block]:
         names = self.names(block)
@@ -136,7 +137,8 @@ class FileFetcher:
         done = 0
         for entries, records in shards.sweep(block.numbers["entry"]):
             piece = block.take(np.arange(done, done + len(entries)))
-            piece.files = shards.files(entries, records)
+            stored = shards.files(entries, records)
+            piece.files = {name: stored.get(name) or [b""] * len(piece) for name in self.schema.files}
             piece.set_shapes(piece.numbers["entry"])
             if not self.is_checked:  # raw pixels have nothing to check, and say nothing of their shape
                 piece.numbers["format"][entries["format"] != RAW] = OTHER

@@ -35,14 +35,26 @@ class _Inheritance:
         return bool(self._appended and split in self._appended.splits and not self.drawn_from(split))
 
     def holdout(self) -> Holdout:
-        given, earlier = self._requested.holdout, {}
-        if self._appended and given is None and (runs := self._appended.runs_of(self._first)):
-            stored = Holdout.parse(runs[-1].settings["holdout"]).fractions
-            earlier = {name: fraction for name, fraction in stored if not self.is_users_own(name)}
+        given, by, earlier = self._requested.holdout, self._requested.holdout_by, {}
+        settings: dict[str, Any] = {}
+        if self._appended and (runs := self._appended.runs_of(self._first)):
+            settings = runs[-1].settings
+            if given is None or by or settings.get("holdout_by"):  # a stored group must find its side
+                stored = Holdout.parse(settings["holdout"]).fractions
+                earlier = {name: fraction for name, fraction in stored if not self.is_users_own(name)}
         elif self._copied and given is not None:  # the splits that it has held out already come first
-            stored = Holdout.parse(self._copied.settings_of(self._first).get("holdout", "")).fractions
+            settings = self._copied.settings_of(self._first)
+            stored = Holdout.parse(settings.get("holdout", "")).fractions
             earlier = {name: fraction for name, fraction in stored if self._copied.drawn_from(name)}
-        return Holdout(tuple((earlier | dict(given.fractions if given else ())).items()))
+        fractions, earlier_by = earlier | dict(given.fractions if given else ()), settings.get("holdout_by")
+        if by and not fractions:
+            raise UsageError("--holdout-by says how --holdout draws. Give that too, as in --holdout val=10%.")
+        if by and earlier and by != earlier_by:
+            raise UsageError(
+                f"the dataset is held out by {earlier_by or 'path'}, so a value of {by} may be on both sides already. "
+                "To divide it anew, copy it to another folder with --ignore-splits, --holdout and --holdout-by."
+            )
+        return Holdout(tuple(fractions.items()), by or (earlier_by if earlier else None))
 
     def _inherited(self, split: str) -> dict[str, Any]:
         if self._appended:
@@ -61,7 +73,7 @@ class _Inheritance:
             own = dataset.settings_of(split)
             stored = own or dataset.settings_of(self._first)
             if own.get("holdout") and len(dataset.sources_of(split)) == 1:  # or its sides are merged
-                history.setdefault("holdout", own["holdout"])
+                history = {name: own[name] for name in ("holdout", "holdout_by") if name in own} | history
             if _has_mask_rule(stored) and not self._requested.mask_rule.is_given:
                 history.setdefault("mask_rule", stored["mask_rule"])
             if self._copied and not self._requested.chosen.keys() & {"shuffle", "seed"}:
@@ -128,11 +140,24 @@ def _refuse_incomparable(settings: Settings, kept: Index) -> None:
                 )
 
 
-def refuse_unlike(settings: Settings, kept: Index, manifests: list[Manifest]) -> None:
+def _refuse_to_part_groups(settings: Settings, kept: Index, existing: Index) -> None:
+    """A split that is written anew knows nothing of the groups that stay on another side."""
+    for name, own in kept.splits.items():
+        runs = existing.runs_of(own.drawn_from or "")
+        by = runs and runs[-1].settings.get("holdout_by")
+        if by and own.drawn_from in settings.splits and not settings.append:
+            raise UsageError(
+                f"split '{name}' is held out by {by}, and this would replace '{own.drawn_from}' alone. Give --holdout "
+                f"and --holdout-by again, or write to another folder."
+            )
+
+
+def refuse_unlike(settings: Settings, kept: Index, existing: Index, manifests: list[Manifest]) -> None:
     """Refuse samples that differ in form from those that they join."""
     is_copy = all(one.dataset for one in manifests)  # whose masks hold their classes already
     if not is_copy:
         _refuse_incomparable(settings, kept)
+        _refuse_to_part_groups(settings, kept, existing)
     for split, own in settings.by_split.items():
         runs, now = kept.runs_of(split), own.describe()
         # A new split must number its classes as the others do.

@@ -63,6 +63,8 @@ def unpack(data: bytes, starts: Array, schema: Schema) -> tuple[dict[str, Array]
 def _frame(job: Job, block: Block) -> list[bytes]:
     """Return the records of some good rows, and give the block the numbers that they have in the dataset."""
     add_hashes(block)
+    for field in job.schema.fields:
+        block.cells[field.name] = field.stored(block.cells[field.name])
     for name, cell in job.schema.files.items():
         block.numbers[f"{name}_length"] = lengths(block.files[name])
         if any_has(block.cells[cell], ":"):
@@ -103,7 +105,7 @@ class _PartWriter:
         for at, form in enumerate(forms_of(good.numbers, self._job.schema.files)):
             receipt["image_hashes"][:, at] = form["image_hash"]
             if self._job.is_append:
-                receipt["sample_hashes"][:, at] = sample_hashes(good, form, self._job.schema)
+                receipt["sample_hashes"][:, at] = sample_hashes(good, form, self._job.compared)
         receipt["length"] = good.numbers["length"]
         receipt["item_length"] = good.numbers["length"] + sizes
         self._waiting.append(receipt)

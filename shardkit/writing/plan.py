@@ -11,12 +11,14 @@ from shardkit.dataset.index import Index, Run
 from shardkit.errors import ManifestError, OutputError, UsageError
 from shardkit.runtime.arrays import Array, scramble
 from shardkit.runtime.display import counted
-from shardkit.schema.field import Field, LabelStats, Schema
+from shardkit.schema.field import Field, LabelStats, Schema, settled
 from shardkit.sources.charsets import Charset
+from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
+from shardkit.writing.columns import columns_of_run, compared_columns, known_columns, refuse_other_files
 from shardkit.writing.inheritance import refuse_unlike
 from shardkit.writing.settings import Layout, Settings
 
@@ -37,6 +39,11 @@ class StartingPoint:
         label = self.kept.schema.label if self.kept else None
         copied = (one.dataset.index.schema.label for one in manifests if one.dataset)
         self.label = charset.field(label) if charset else label or next(copied, None)
+        self.manifests = manifests
+
+    def columns(self, kept: KeptColumns) -> dict[str, Field]:
+        """Return those whose types and ids are known already."""
+        return known_columns(self.kept, self.manifests, kept)
 
 
 class Plan(NamedTuple):
@@ -46,6 +53,7 @@ class Plan(NamedTuple):
     first_row: int
     is_staged: bool  # it replaces splits, so its files wait aside until all are there
     is_copy: bool  # its samples are those of one dataset, and each stays in its split
+    compared: list[Field]  # the label, and the columns by which an append tells samples apart
     finished: list[Run]  # where the dataset holds this very run already, and nothing is left to do
 
     @property
@@ -53,7 +61,7 @@ class Plan(NamedTuple):
         return any(split in self.base.splits for split in self.settings.splits)
 
 
-def _schema(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Schema:
+def _label(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Field:
     first = stats[0]
     for other in stats:
         if other.field_type is not first.field_type:
@@ -67,27 +75,27 @@ def _schema(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Sc
             f"the dataset's other splits are labelled with {stored.description}, and this run with "
             f"{label.description}. Give the same --labels, or write to another folder."
         )
-    grown = (stored or label).grown({value for one in stats for value in one.values})
+    grown = settled(stats, stored)
     # The reader has rejected such rows, unless it expected the run to replace all splits, and the charset with them.
     if stored and grown != stored and stored.to_index().get("is_closed") and not may_grow:
         raise OutputError(
             "the labels have characters that the dataset's charset lacks. Give that --charset again to reject such "
             "rows, or --extend-charset."
         )
-    return Schema([grown])
+    return grown
 
 
-def _fingerprint(settings: Settings, spool: Spool, start: StartingPoint, row_splits: Array) -> str:
+def _fingerprint(settings: Settings, spool: Spool, start: StartingPoint, row_splits: Array, schema: Schema) -> str:
     """A root counts as the folder that it leads to. Format version 1 went by its name, and its runs are known so."""
     readings = [(one.sha256, one.description.label_kind) for one in spool.manifests]
     characters = [start.charset.characters, start.charset.first_id] if start.charset else []
-    divided = []
+    further = [f"{name}:{field.type_name}" for name, field in schema.columns.items()]
     if row_splits.any() and not all(one.manifest.dataset for one in spool.manifests):
-        divided = [hashlib.sha256(row_splits.data).hexdigest()]
+        further.append(hashlib.sha256(row_splits.data).hexdigest())
 
     def with_roots(names: list[str]) -> str:
         roots = [[root.first_row, name, root.drop_prefix] for root, name in zip(spool.roots, names, strict=True)]
-        inputs = [settings.describe(), readings, roots, spool.digest.hexdigest(), characters, *divided]
+        inputs = [settings.describe(), readings, roots, spool.digest.hexdigest(), characters, *further]
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
     by_name = with_roots([root.root for root in spool.roots])
@@ -109,20 +117,25 @@ def make_plan(
 ) -> Plan:
     """`row_splits` has the number of each row's split, before any holdout."""
     manifests = [one.manifest for one in spool.manifests]
-    schema = _schema(start.label, [one.stats for one in spool.manifests], extend_charset)
+    label = _label(start.label, [one.stats for one in spool.manifests], extend_charset)
+    columns = columns_of_run(spool, start.kept, start.columns(manifests[0].parsing.kept))
+    refuse_other_files(manifests, columns)
+    schema, compared = Schema([label, *columns]), [label, *compared_columns(spool, columns)]
+    if len({field.key for field in schema.fields}) < len(schema.fields):
+        raise UsageError(f"the label is called {label.key!r} already. Keep that column as column_{label.key}.")
     for own in settings.by_split.values():
-        schema.label.check_recipe(own.recipe, is_in_place)
-    if start.kept:
-        refuse_unlike(settings, start.kept, manifests)
+        next(iter(schema.overlays), label).check_recipe(own.recipe, is_in_place)
+    if start.kept and start.existing:
+        refuse_unlike(settings, start.kept, start.existing, manifests)
     base = replace(start.kept, schema=schema) if start.kept else Index(schema)
-    fingerprint = _fingerprint(settings, spool, start, row_splits)
+    fingerprint = _fingerprint(settings, spool, start, row_splits, schema)
     is_rewrite = len(manifests) == 1 and bool(manifests[0].dataset) and not settings.append
     # A dataset that is rewritten in place keeps its rows' numbers, which no other split has.
     first_row = 0 if is_rewrite and is_in_place else base.next_row
     is_copy = is_rewrite and not settings.holdout.fractions and (is_in_place or not base.splits)
     existing = start.existing or Index(schema)
     replaced = [] if settings.append else [split for split in settings.splits if split in existing.splits]
-    plan = Plan(settings, fingerprint, base, first_row, bool(replaced), is_copy, finished=[])
+    plan = Plan(settings, fingerprint, base, first_row, bool(replaced), is_copy, compared, finished=[])
     copied = {split for one in manifests if one.dataset for split in one.dataset.destinations}
     if is_in_place and (lost := set(replaced) - copied):
         raise UsageError(
@@ -168,6 +181,7 @@ class Job:
         own = plan.settings.by_split[split]
         self.layout, self.recipe, self.is_append = own.layout, own.recipe, plan.settings.append
         self.first_row, self.is_staged = plan.first_row, plan.is_staged
+        self.compared = plan.compared
         self.first_shard = len(plan.base.shards(split))
         self.image_extension = plan.base.splits[split].image_extension if self.first_shard else own.image_extension
 

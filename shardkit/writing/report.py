@@ -4,8 +4,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from shardkit.dataset.index import Reject, Run, Shard
 from shardkit.runtime.display import counted, human_size
+from shardkit.schema.column_names import heading_of
+from shardkit.schema.field import Schema
+from shardkit.schema.values import ValueField
 from shardkit.sources.spool import Spool, SpooledManifest
 from shardkit.storage import PRIVATE, Store
 from shardkit.writing.compare import Conflict, Overlap
@@ -58,14 +63,19 @@ class Report:
     overlaps: list[Overlap] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
     manifests: list[Reading] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # the type of each, by its stored name
+    as_float32: list[str] = field(default_factory=list)  # the features whose exact values are under NAME/text
 
     @property
     def has_warnings(self) -> bool:
         return bool(self.rejected or self.on_other_side or self.overlaps or self.conflicts)
 
     @classmethod
-    def of(cls, out: Store, spool: Spool, runs: list[Run], shards: list[Shard], started: float) -> Report:
+    def of(
+        cls, out: Store, spool: Spool, schema: Schema, runs: list[Run], shards: list[Shard], started: float
+    ) -> Report:
         reasons = sum((Counter(run.rejects) for run in runs), Counter[str]())
+        floats = [own for own in schema.fields if isinstance(own, ValueField) and own.dtype is np.float64]
         return cls(
             out=str(out),
             splits={run.split: run.written for run in runs},
@@ -87,6 +97,10 @@ class Report:
                 out.locate(f"{PRIVATE}/{run.left_out_file}") for run in runs if run.on_other_side and run.left_out_file
             ],
             manifests=list(map(Reading.of, spool.manifests)),
+            columns={name: own.type_name for name, own in schema.columns.items()},
+            as_float32=[
+                own.feature_name for own in floats if any(run.settings["format"] == "tfrecord" for run in runs)
+            ],
         )
 
     def _headline(self) -> str:
@@ -112,6 +126,16 @@ class Report:
                 f"Left out {counted(self.on_other_side, 'row')} whose image is on another side of the holdout."
             )
             lines += [f"  See {name}" for name in self.left_out_files]
+        if self.columns:
+            lines.append(f"Columns: {', '.join(f'{name} ({kind})' for name, kind in self.columns.items())}.")
+        for name in self.columns:
+            if name != (heading := heading_of(name)) and not heading.isdigit():
+                lines.append(f"The name {heading!r} is shardkit's own, so that column is stored as {name!r}.")
+        if self.as_float32:
+            lines.append(
+                f"A TFRecord's floats have 32 bits, so other readers get {', '.join(self.as_float32)} rounded. The "
+                f"exact values are in {self.as_float32[0]}/text and the like, and shardkit's loaders give them."
+            )
         if self.mask_values:
             hint = {
                 (0, 255): " --mask-threshold 128 would make them 0 and 1.",

@@ -61,7 +61,7 @@ class Screens:
         base, settings = self._plan.base, self._plan.settings
         if not self._plan.adds_to_splits:
             return _NONE
-        return StoredContents(self._out, base, list(base.splits), settings.quiet).sorted_samples()
+        return StoredContents(self._out, base, list(base.splits), settings.quiet).sorted_samples(self._plan.compared)
 
     def of(self, split: str, finished: list[SplitProgress]) -> Screen:
         """`finished` are the splits that the run has written before this one."""

@@ -61,6 +61,7 @@ class Holdout(NamedTuple):
     """The fractions of the rows that go to other splits."""
 
     fractions: tuple[tuple[str, float], ...] = ()
+    by: str | None = None  # the column whose values are drawn, in place of the paths
 
     @classmethod
     def parse(cls, value: str | Sequence[str] | dict[str, Any]) -> Holdout:
@@ -86,6 +87,7 @@ class Requested(NamedTuple):
 
     chosen: dict[str, Any]  # some of `DEFAULTS`
     holdout: Holdout | None
+    holdout_by: str | None
     mask_rule: MaskRule
     white: WhiteLevel
     overwrite: bool
@@ -147,6 +149,8 @@ class Settings:
         """Return those that change the output's bytes."""
         first, *others = (own.describe() for own in self.by_split.values())
         described = first | {"splits": self.splits, "holdout": str(self.holdout)}
+        if self.holdout.by:
+            described["holdout_by"] = self.holdout.by
         return described if all(other == first for other in others) else described | {"others": others}
 
     def recorded(self, split: str) -> dict[str, Any]:
@@ -155,6 +159,7 @@ class Settings:
         notes = own.describe() | {"splits": self.splits, "holdout": ""} | own.history | {"check": CHECK_VERSION}
         if split == self.splits[0] and self.holdout.fractions:
             notes["holdout"] = str(self.holdout)
+            notes |= {"holdout_by": self.holdout.by} if self.holdout.by else {}
         if self.white.value:
             notes["white_level"] = self.white.value
         return notes

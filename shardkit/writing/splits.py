@@ -10,9 +10,11 @@ from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import Array, among, repeated, scramble
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
+from shardkit.schema.cells import unmarked
 from shardkit.sources.destinations import UNWANTED
 from shardkit.sources.spool import Spool
 from shardkit.storage import Store
+from shardkit.writing.groups import Groups
 from shardkit.writing.plan import Plan
 from shardkit.writing.stored import Addressed, StoredAddresses
 
@@ -36,14 +38,17 @@ class SplitAssigner:
         self._spool, self._plan, self._roots = spool, plan, Roots(spool.roots)
         self._numbers = np.where(row_splits == UNWANTED, np.uint8(_LEFT_OUT), row_splits)  # of each row's split
         self.skipped = 0  # rows that are stored already
+        self._groups = Groups(plan, out, plan.settings.holdout.by) if plan.settings.holdout.by else None
         if plan.settings.holdout.fractions or plan.adds_to_splits or spool.has_filtered:
             # An append skips what any split has, or a grown manifest would bring held-out rows back.
-            self._go_through_rows(StoredAddresses(out, plan.base) if plan.adds_to_splits else None)
+            self._go_through_rows(StoredAddresses(out, plan.base, plan.compared) if plan.adds_to_splits else None)
         self.splits = []
         for number, split in enumerate(plan.settings.splits):
             is_chosen, filtered = self._numbers == number, np.count_nonzero(self._numbers == number + _LEFT_OUT)
             self.splits.append(SplitRows(split, is_chosen, int(np.count_nonzero(is_chosen)), int(filtered)))
         self.count = sum(rows.count for rows in self.splits)
+        if self._groups:
+            self._groups.refuse_empty({rows.split: rows.count for rows in self.splits})
 
     @property
     def is_chosen(self) -> Array:
@@ -51,7 +56,7 @@ class SplitAssigner:
         return self._numbers < _LEFT_OUT
 
     def _addressed(self, block: Block) -> Addressed:
-        return Addressed(block, block.numbers["row"], self._roots, self._plan.base.schema)
+        return Addressed(block, block.numbers["row"], self._roots, self._plan.compared)
 
     def _go_through_rows(self, stored: StoredAddresses | None) -> None:
         spool, holdout = self._spool, self._plan.settings.holdout
@@ -77,15 +82,26 @@ class SplitAssigner:
 
     def _hold_out(self, block: Block, numbers: Array, told_by_query: Array | None) -> None:
         """Move some rows out of split number 0. Each split has its own draw, so a new one moves no other's rows."""
-        settings, paths = self._plan.settings, self._roots.relative(block.numbers["row"], block.paths)
-        keys, left = np.fromiter(map(crc32c, map(str.encode, paths)), np.uint64), 1.0
+        settings, is_free, left = self._plan.settings, numbers == 0, 1.0
+        if self._groups:
+            keys, has_value = self._groups.keys(block)
+            is_free &= has_value
+        else:
+            keys = self._path_keys(block, told_by_query)
+        for split, fraction in settings.holdout.fractions:
+            is_drawn = scramble(keys, "holdout", split) / 2.0**64 < fraction / left
+            numbers[is_drawn & is_free & (numbers == 0)] = settings.splits.index(split)
+            left -= fraction
+        if self._groups:
+            self._groups.keep_sides(keys, numbers, is_free)
+
+    def _path_keys(self, block: Block, told_by_query: Array | None) -> Array:
+        paths = self._roots.relative(block.numbers["row"], block.paths)
+        keys = np.fromiter(map(crc32c, map(str.encode, paths)), np.uint64)
         if told_by_query is not None and len(told_by_query):
             own = self._addressed(block)
             keys ^= np.where(among(own.shown, told_by_query), own.queries, 0)
-        for split, fraction in settings.holdout.fractions:
-            is_drawn = scramble(keys, "holdout", split) / 2.0**64 < fraction / left
-            numbers[is_drawn & (numbers == 0)] = settings.splits.index(split)
-            left -= fraction
+        return keys
 
     def _is_stored(self, stored: StoredAddresses, block: Block, is_wanted: Array, manifest: str) -> Array:
         own = self._addressed(block)
@@ -93,13 +109,15 @@ class SplitAssigner:
         if self._spool.has_queries:
             # Where samples differ only in what passes for a signature, the address tells nothing, and the images will.
             is_known &= ~(among(own.addresses, stored.repeated) & np.array(["?" in path for path in block.paths]))
-        is_stored: Array = is_known & among(own.with_labels, stored.with_labels)
+        is_stored: Array = is_known & among(own.with_values, stored.with_values)
         if (is_relabelled := is_known & ~is_stored).any():
-            at = is_relabelled.argmax()
+            at = int(is_relabelled.argmax())
+            field, cell = stored.difference(own, at)
+            where = f" in {field.title}" if field.column else ""
             raise OutputError(
                 f"{manifest}, line {block.lines[at]}: {own.paths[at]} is stored as "
-                f"{excerpt(stored.label_of(own.addresses[at]))}, and here it is {excerpt(block.labels[at])}. "
-                "Nothing was added. If the stored label is right, mend the list or the options for its labels. "
+                f"{excerpt(unmarked(cell))}{where}, and here it is {excerpt(unmarked(own.cells[field][at]))}. "
+                "Nothing was added. If the stored value is right, mend the list or the options for its labels. "
                 "If not, first write the dataset onto itself with --relabel FILE --overwrite."
             )
         self.skipped += int(is_stored.sum())

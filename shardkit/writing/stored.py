@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardkit.dataset.hashes import Form, forms_of, images_among, query_hashes, sample_hashes
+from shardkit.dataset.hashes import Form, combined, forms_of, images_among, query_hashes, sample_hashes
 from shardkit.dataset.index import Index
 from shardkit.dataset.old_hashes import old_hashes
 from shardkit.dataset.paths import Roots
@@ -13,47 +13,59 @@ from shardkit.dataset.shards import ShardReader
 from shardkit.runtime.arrays import Array, hashes, repeated, sorted_together
 from shardkit.runtime.progress import ProgressBar
 from shardkit.schema.block import Block
-from shardkit.schema.field import FileField, Schema
+from shardkit.schema.field import Field, FileField, PictureField, Schema
 from shardkit.schema.sidecar import Sidecar
 from shardkit.storage import Store
 
 
 class Addressed:
-    """Some rows, known by 64-bit hashes of where their images are."""
+    """Some rows, known by 64-bit hashes of where their images are, and of what they have in some `fields`."""
 
-    def __init__(self, block: Block, rows: Array, roots: Roots, schema: Schema) -> None:
-        self.paths, self.labels, self.queries = roots.absolute(rows, block.paths), block.labels, query_hashes(block)
+    def __init__(self, block: Block, rows: Array, roots: Roots, fields: list[Field]) -> None:
+        self.paths, self.queries = roots.absolute(rows, block.paths), query_hashes(block)
         self.shown = hashes(self.paths).view(np.uint64)  # as far as a stored path shows it
-        self.addresses = self.shown ^ self.queries
-        labels = roots.absolute(rows, block.labels) if isinstance(schema.label, FileField) else block.labels
-        self.with_labels = self.addresses * np.uint64(1_000_003) + hashes(labels).view(np.uint64)
+        self.cells = {field: field.stored(block.cells[field.name]) for field in fields}
+        self.values = {}
+        for field, cells in self.cells.items():
+            own = roots.absolute(rows, cells) if isinstance(field, FileField) else field.identities(cells)
+            self.values[field] = hashes(own).view(np.uint64)
+        # One image may be in many pairs, and each pair is a sample.
+        pictures = (own for field, own in self.values.items() if isinstance(field, PictureField))
+        self.addresses = combined(self.shown ^ self.queries, pictures)
+        self.with_values = combined(self.addresses, self.values.values())
 
 
 class StoredAddresses:
     """The addresses of all of a dataset's samples, in 16 bytes each."""
 
-    def __init__(self, store: Store, index: Index) -> None:
+    def __init__(self, store: Store, index: Index, fields: list[Field]) -> None:
         self._shards, self._roots = ShardReader.of(store, index, *index.splits), Roots(index.roots)
-        self.addresses, self.with_labels = (np.empty(len(self._shards), np.uint64) for _ in range(2))
+        self._fields = fields
+        self.addresses, self.with_values = (np.empty(len(self._shards), np.uint64) for _ in range(2))
         self.queried = [np.empty((0, 2), np.uint64)]  # `shown` and `queries` of the samples that have a query
         for start, own in zip(self._shards.starts, self._by_shard(), strict=False):
             place = slice(start, start + len(own.paths))
-            self.addresses[place], self.with_labels[place] = own.addresses, own.with_labels
+            self.addresses[place], self.with_values[place] = own.addresses, own.with_values
             self.queried.append(np.c_[own.shown, own.queries][own.queries > 0])
         self.addresses.sort()
-        self.with_labels.sort()
+        self.with_values.sort()
 
     def _by_shard(self) -> Iterator[Addressed]:
         for sidecar in self._shards.sidecars():
-            block = sidecar.block(self._shards.schema)
-            yield Addressed(block, block.lines, self._roots, self._shards.schema)
+            block = sidecar.block(Schema(self._fields))
+            yield Addressed(block, block.lines, self._roots, self._fields)
 
     @cached_property
     def repeated(self) -> Array:
         return repeated(self.addresses)
 
-    def label_of(self, address: np.uint64) -> str:
-        return next(own.labels[at] for own in self._by_shard() for at in np.flatnonzero(own.addresses == address))
+    def difference(self, rows: Addressed, row: int) -> tuple[Field, str]:
+        """Return a field in which a row differs from the sample at its address, and that sample's cell."""
+        for own in self._by_shard():
+            for at in np.flatnonzero(own.addresses == rows.addresses[row]):
+                field = next(one for one in self._fields if own.values[one][at] != rows.values[one][row])
+                return field, own.cells[field][at]
+        raise AssertionError("the address is stored")
 
 
 class StoredContents:
@@ -75,7 +87,6 @@ class StoredContents:
     def images(self) -> Iterator[Array]:
         return (images_among(forms) for _, forms in self.by_shard())
 
-    def sorted_samples(self) -> Array:
-        """Return the hashes of each image together with its label."""
-        schema = self._shards.schema
-        return sorted_together(sample_hashes(rows, form, schema) for rows, forms in self.by_shard() for form in forms)
+    def sorted_samples(self, fields: list[Field]) -> Array:
+        """Return the hashes of each image together with some of its fields."""
+        return sorted_together(sample_hashes(rows, form, fields) for rows, forms in self.by_shard() for form in forms)

@@ -48,9 +48,10 @@ def _deep_rows(fetcher: FileFetcher, block: Block) -> list[tuple[float, int]]:
         unchecked = fetched.good()
         if fetcher.reader:
             unchecked = unchecked.where(unchecked.numbers["format"] == OTHER)
-        for data, position in zip(unchecked.files["image"], unchecked.numbers["position"].tolist(), strict=True):
-            if level := needed_level(data):
-                found.append((level, position))
+        for name in "image", *(field.file for field in fetcher.schema.pictures):
+            for data, position in zip(unchecked.files[name], unchecked.numbers["position"].tolist(), strict=True):
+                if level := needed_level(data):
+                    found.append((level, position))
     return found
 
 

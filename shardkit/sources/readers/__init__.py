@@ -26,4 +26,8 @@ class RowStream(NamedTuple):
     column_options: Sequence[str] = ()  # those of `COLUMN_OPTIONS` that the reader goes by
     label_heading: str = ""
     split_option: str = ""  # that names the column of splits, if there is one
+    columns: Sequence[str] = ()  # the stored names of those that are kept
+    label_classes: Sequence[str] = ()  # where the label has a column for each
+    has_labels: bool = True
+    cells_are: str = "as typed"  # as in a table; or "values", as in JSON; or "stored", as in a dataset
     unused_splits: Sequence[str] = ()  # keys of splits that the first records lack; added as the blocks meet them

@@ -1,17 +1,26 @@
-"""Which columns of a table, or keys of a record, hold the path, the label and the split."""
+"""Which columns of a table, or keys of a record, hold the path, the label and the split, and which others are kept."""
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_NAME, IMAGE_PATH
 from shardkit.runtime.display import excerpt, printable
-from shardkit.sources.options import Parsing
-from shardkit.sources.readers import boxes, headings
+from shardkit.schema.block import Block
+from shardkit.schema.column_names import cell_name, heading_of, is_same_column, stored_name
+from shardkit.schema.field import Field, field_type
+from shardkit.schema.values import ValueField
+from shardkit.sources.kept_columns import KeptColumns
+from shardkit.sources.options import LABEL_SPELLINGS, Parsing
+from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, boxes, headings
+from shardkit.sources.readers.label_columns import LabelColumns, truth
 from shardkit.sources.readers.lines import most
 from shardkit.sources.readers.split_columns import SplitColumn, names_splits
+
+_NUMBER = re.compile(r"[-+]?[0-9.,]+(?:[eE][-+]?[0-9]+)?")
 
 
 class ColumnChoice(NamedTuple):
@@ -21,6 +30,44 @@ class ColumnChoice(NamedTuple):
     label_heading: str
     split_option: str
     description: str
+    kept: dict[str, int]  # by their stored names
+    label_columns: LabelColumns | None  # where the label has several
+
+    @property
+    def further(self) -> dict[str, int]:
+        """The cells that a reader gives beside the path, the label and the split, each with its column."""
+        cells = {cell_name(name): at for name, at in self.kept.items()}
+        return cells | self.label_columns.cell_names if self.label_columns else cells
+
+    @property
+    def groups(self) -> dict[int, str]:
+        """Name a group of a regular expression for each column that is read."""
+        groups = {at: f"column{at}" for at in self.with_split.values()} | {self.path: "path"}
+        return groups if self.label is None else groups | {self.label: "label"}
+
+    @property
+    def with_split(self) -> dict[str, int]:
+        return self.further | {"split": self.split.position} if self.split else self.further
+
+    @property
+    def groups_by_cell(self) -> dict[str, str]:
+        groups = self.groups
+        return {name: groups[at] for name, at in self.with_split.items()}
+
+    def stream(self, dialect: str, kind: str, blocks: Iterator[Block]) -> RowStream:
+        """Return the rows of a manifest whose reader has given the `further` cells."""
+        several = self.label_columns
+        return RowStream(
+            dialect,
+            f"{kind}, with {self.description}",
+            map(several.joined, blocks) if several else blocks,
+            column_options=COLUMN_OPTIONS,
+            label_heading=self.label_heading,
+            split_option=self.split_option,
+            columns=list(self.kept),
+            label_classes=several.titles if several and several.are_flags else (),
+            has_labels=self.label is not None,
+        )
 
 
 class ColumnHead(NamedTuple):
@@ -57,19 +104,46 @@ class _Columns:
     def headed(self, pattern: re.Pattern[str], among: list[int]) -> list[int]:
         return [at for at in among if pattern.fullmatch(self.heads[at].heading)]
 
+    def find(self, wanted: str) -> int | None:
+        for fold in str, str.casefold:
+            found = [at for at, head in enumerate(self.heads) if fold(head.heading) == fold(wanted)]
+            if len(found) == 1:
+                return found[0]
+        return int(wanted) - 1 if re.fullmatch("[0-9]{1,6}", wanted) and 1 <= int(wanted) <= len(self.heads) else None
+
     def named(self, wanted: str | int | None, what: str) -> int | None:
         if wanted is None:
             return None
-        for fold in str, str.casefold:
-            found = [at for at, head in enumerate(self.heads) if fold(head.heading) == fold(str(wanted))]
-            if len(found) == 1:
-                return found[0]
-        if re.fullmatch("[0-9]{1,6}", str(wanted)) and 1 <= int(wanted) <= len(self.heads):
-            return int(wanted) - 1
+        if (found := self.find(str(wanted))) is not None:
+            return found
         raise ManifestError(
             f"{self.name} has no single column {wanted!r}. Give --{what}-column a name, or a number from 1. "
             f"The columns are {self.titles(range(len(self.heads)))}."
         )
+
+    def named_labels(self, wanted: str | int | None) -> list[int]:
+        if wanted is None:
+            return []
+        names = [str(wanted)] if self.find(str(wanted)) is not None else map(str.strip, str(wanted).split(","))
+        return [at for name in names if (at := self.named(name, "label")) is not None]
+
+    def kept_by_name(self, kept: KeptColumns) -> dict[str, int]:
+        found = {}
+        for name in kept.types:
+            if (at := self.find(name)) is not None or (at := self.find(heading_of(name))) is not None:
+                found[name] = at
+            elif any(is_same_column(name, head.heading) for head in self.heads):
+                raise ManifestError(f"{self.name} has several columns {name!r}. Give --keep-columns their numbers.")
+        return found
+
+    def kept_as_well(self, among: list[int], named: dict[str, int]) -> dict[str, int]:
+        """Return the columns with those that `all` adds. pandas saves its row numbers under no heading."""
+        kept = dict(named)
+        for at in among:
+            heading = self.heads[at].heading
+            if (heading or not self.has_header) and kept.setdefault(stored_name(heading or str(at + 1)), at) != at:
+                raise ManifestError(f"{self.name} has several columns {heading!r}. Give --keep-columns their numbers.")
+        return dict(sorted(kept.items(), key=itemgetter(1)))
 
     def option(self, what: str, at: int) -> str:
         heading = self.heads[at].heading
@@ -114,13 +188,15 @@ class _Columns:
                 found = [at for at in found if at not in labels]  # "train" is a class or a word too
         return self.only("split", found) if found else None
 
-    def label(self, path: int, among: list[int], unused: list[int]) -> int:
+    def labels(self, path: int, among: list[int], unused: list[int], label_type: type[Field] | None) -> list[int]:
         """`unused` are the columns with neither a heading nor a value."""
         candidates = self.label_candidates(among)
         if not among and path + 1 in unused:
-            return path + 1
-        self._refuse_one_hot(candidates)
-        if not candidates or candidates == self.headed(headings.SCORE, candidates):
+            return [path + 1]
+        if len(candidates) > 1 and (several := self._several(candidates, among, label_type)):
+            return several
+        is_number = label_type is not None and issubclass(label_type, ValueField)
+        if not candidates or (candidates == self.headed(headings.SCORE, candidates) and not is_number):
             others = (
                 f" If one of {self.titles(among)} is, name it, as in {self.option('label', among[0])}." if among else ""
             )
@@ -128,16 +204,47 @@ class _Columns:
                 f"{self.name}: no column looks like the label.{others} "
                 "To store images without labels, give --labels none."
             )
-        return self.only("label", candidates)
+        return [self.only("label", candidates)]
 
-    def _refuse_one_hot(self, candidates: list[int]) -> None:
-        rows = [sorted(map(str.strip, row)) for row in zip(*(self.heads[at].cells for at in candidates), strict=True)]
-        one_hot = ["0"] * (len(candidates) - 1) + ["1"]
-        if len(candidates) > 1 and len(rows) > 1 and all(row == one_hot for row in rows):
+    def _several(self, candidates: list[int], among: list[int], label_type: type[Field] | None) -> list[int]:
+        """Return the columns of a label that takes several, where no other could be meant too."""
+        flags = [at for at in candidates if most(self.heads[at].filled, lambda cell: truth(cell) is not None)]
+        if label_type is None and flags == candidates and self.has_header:
+            rows = zip(*(self.heads[at].cells for at in flags), strict=True)
+            has_one_each = all(list(map(truth, row)).count(True) == 1 for row in rows)
+            as_class = ", or --labels class if each image has one" if has_one_each else ""
             raise ManifestError(
-                f"{self.name} has a column of 0 and 1 for each class: {self.titles(candidates)}. "
-                "shardkit reads a class from one column, so save the list with the class's name on each row."
+                f"{self.name} has a column of 0 and 1 for each class: {self.titles(flags)}. "
+                f"Give --labels multilabel{as_class}."
             )
+        if label_type is None or not (label_type.takes_flags or label_type.takes_several):
+            return []
+        numbers = [at for at in among if self.heads[at].heading or not self.has_header]
+        fitting = (
+            flags
+            if label_type.takes_flags
+            else [at for at in numbers if most(self.heads[at].filled, _NUMBER.fullmatch)]
+        )
+        if len(fitting) > 1 and fitting != candidates:
+            names = ",".join(self.heads[at].heading or str(at + 1) for at in fitting)
+            raise ManifestError(
+                f"{self.name}: cannot tell which of {self.titles(among)} make the label. "
+                f"Name them, as in --label-column {printable(shlex.quote(names))}."
+            )
+        return fitting if len(fitting) > 1 else []
+
+    def label_columns(self, positions: list[int], label_type: type[Field] | None) -> LabelColumns | None:
+        if len(positions) < 2:
+            return None
+        if label_type is None or not (label_type.takes_flags or label_type.takes_several):
+            raise ManifestError(
+                f"{self.name}: --label-column names several columns. Give --labels floats if they are numbers. If "
+                "each is a 0 or a 1 for a class, give --labels multilabel, or --labels class for one class an image."
+            )
+        titles = [self.heads[at].heading or str(at + 1) for at in positions]
+        if len(set(titles)) < len(titles):
+            raise ManifestError(f"{self.name}: two of the label's columns have the same heading. Rename one.")
+        return LabelColumns(positions, titles, label_type.takes_flags, label_type.takes_several)
 
     def refuse_boxes(self, path: int, among: list[int], is_label_settled: bool) -> None:
         """With one row for each image, a box may merely say where a crop came from. Naming the label says so."""
@@ -165,9 +272,10 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
     """Choose by the options, else by the evidence, or refuse. `other_reading` ends the message for several labels."""
     columns = _Columns(name, heads, other_reading)
     path = columns.named(parsing.path_column, "path")
-    label = columns.named(parsing.label_column, "label")
+    labels, kept = columns.named_labels(parsing.label_column), columns.kept_by_name(parsing.kept)
+    label_type = field_type(LABEL_SPELLINGS.get(parsing.labels, parsing.labels)) if parsing.labels else None
     split = columns.named(parsing.split_column, "split")
-    given = [at for at in (path, label, split) if at is not None]
+    given = [at for at in (path, *labels, split) if at is not None]
     if len(set(given)) < len(given):
         raise ManifestError(f"{name}: two of --path-column, --label-column and --split-column name the same column.")
     unused = [at for at, head in enumerate(heads) if not head.heading and not any(head.cells) and at not in given]
@@ -175,27 +283,46 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
     if path is None:
         if named_images := [at for at in given if heads[at].names_images and not others]:
             raise ManifestError(f"{name}: column {columns.title(named_images[0])} holds the paths. Name another.")
-        candidates = columns.path_candidates(others)
+        candidates = columns.path_candidates([at for at in others if at not in kept.values()] or others)
         if len(candidates) > 2 and candidates == others:  # a page's own file of boxes has no paths
-            columns.refuse_boxes(others[0], others[1:], is_label_settled=label is not None)
+            columns.refuse_boxes(others[0], others[1:], is_label_settled=bool(labels))
         path = columns.only("path", candidates)
         others.remove(path)
-    needs_label = label is None and parsing.labels != "none"
+    needs_label = not labels and parsing.labels != "none" and parsing.needs_label
     if split is None:
         split = columns.split(others, needs_label)
         others = [at for at in others if at != split]
-    columns.refuse_boxes(path, others, is_label_settled=not needs_label)
+    takes_numbers = bool(parsing.kept or (label_type and label_type.takes_several))
+    columns.refuse_boxes(path, others, is_label_settled=not needs_label or takes_numbers)
+    others = [at for at in others if at not in kept.values()]
     if needs_label:
-        label = columns.label(path, others, unused)
-    elif label is None and len(candidates := columns.label_candidates(others)) == 1:
-        label = candidates[0]
-    chosen = {"path": path, "label": label, "split": split}
+        labels = columns.labels(path, others, unused, label_type)
+    elif not labels and parsing.labels != "none" and (headed := columns.headed(headings.LABEL, others)):
+        labels = [columns.only("label", headed)]
+    elif not labels and not parsing.kept and len(candidates := columns.label_candidates(others)) == 1:
+        labels = candidates
+    label, others = next(iter(labels), None), [at for at in others if at not in labels]
+    kept = columns.kept_as_well(others if parsing.kept.keeps_all else [], kept)
+    chosen = {"path": [path], "label": labels, "split": [] if split is None else [split]}
     description = ", ".join(
-        f"the {what} in column {columns.title(at)}" for what, at in chosen.items() if at is not None
+        f"the {what} in column {columns.title(own[0])}" if len(own) == 1 else f"the {what} in {columns.titles(own)}"
+        for what, own in chosen.items()
+        if own
     )
-    if ignored := [at for at in others if at != label]:
+    if kept:
+        description += f"; kept: {columns.titles(list(kept.values()))}"
+    if ignored := [at for at in others if at not in kept.values()]:
         description += f"; not used: {columns.titles(ignored)}"
     split_column = None if split is None else SplitColumn(split, heads[split].heading)
     label_heading = "" if label is None else heads[label].heading
     split_option = "" if split is None else columns.option("split", split)
-    return ColumnChoice(path, label, split_column, label_heading, split_option, description)
+    return ColumnChoice(
+        path,
+        label,
+        split_column,
+        label_heading,
+        split_option,
+        description,
+        kept,
+        columns.label_columns(labels, label_type),
+    )

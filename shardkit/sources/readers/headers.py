@@ -134,8 +134,7 @@ class Header(NamedTuple):
         cells = [cell.strip('"# ').casefold() for cell in line.rstrip(self.separator).split(self.separator)]
         if _is_row(cells) or own[self.choice.path] not in cells or len(set(own) & set(filter(None, cells))) < 2:
             return False
-        used = [self.choice.path, self.choice.label, self.choice.split and self.choice.split.position]
-        have_moved = any(cells[at : at + 1] != own[at : at + 1] for at in used if at is not None)
+        have_moved = any(cells[at : at + 1] != own[at : at + 1] for at in self.choice.groups)
         return have_moved or len(cells) > len(own)
 
     def check(self, lines: Lines, block: Block) -> Block:

@@ -6,9 +6,9 @@ A new one is an entry in `PATTERNS`, and its name in `sources.options.DIALECTS`.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -32,11 +32,12 @@ _ESCAPE = re.compile(r'\\(["\\])')
 @dataclass(frozen=True)
 class Pattern:
     description: str
-    line: str  # a whole one, with the groups `path` and `label`, and perhaps `split`
+    line: str  # a whole one, with the groups `path` and `label`
     label_kind: str | None = None  # where the dialect says it
     finish: Callable[[Block], Block] = lambda block: block
     is_plausible: Callable[[Block], bool] = lambda block: True
     comment: str = "\n"  # what a line that is no row starts with
+    further: Mapping[str, str] = field(default_factory=dict)  # any more cells, each with its group
 
     def below(self, header: str) -> Pattern:
         """Return the pattern for a file with a header, which comes again where such files were joined."""
@@ -55,8 +56,9 @@ class Pattern:
             breaks = (found[0].count("\n") for found in self._regex.finditer(lines.text))
             numbers = list(accumulate(breaks, initial=lines.first))[:-1]
         block = Block.of(paths, labels, numbers)
-        if "split" in self._regex.groupindex:
-            block.cells["split"] = pieces[self._regex.groupindex["split"] :: step]
+        for name, group in self.further.items():
+            cells = pieces[self._regex.groupindex[group] :: step]
+            block.cells[name] = cells if all(cells) else [cell or "" for cell in cells]
         if misfits.count(None) == len(misfits):
             return self.finish(block)
         is_row = np.ones(len(block), bool)

@@ -67,7 +67,8 @@ class Table:
         self._literal, self._quoted = self._pattern(is_quoted=False), self._pattern(is_quoted=True)
 
     def _pattern(self, is_quoted: bool) -> Pattern:
-        pattern = Pattern("", self._line(is_quoted), finish=partial(self._finish, is_quoted=is_quoted))
+        finish = partial(self._finish, is_quoted=is_quoted)
+        pattern = Pattern("", self._line(is_quoted), finish=finish, further=self.choice.groups_by_cell)
         return pattern.below(self.layout.header) if self.layout.header else pattern
 
     def _line(self, is_quoted: bool) -> str:
@@ -87,8 +88,7 @@ class Table:
         needed = max(groups) + 1
         if needed - 1 == self.choice.label:  # in a row that ends with it, the label may be cut, or be another cell
             needed = max(needed, min(self.layout.least_width, needed + 1))
-        if self.choice.split:
-            groups[self.choice.split.position] = f"(?P<split>{cell})"
+        groups = {at: f"(?P<{name}>{cell})" for at, name in self.choice.groups.items()} | groups
         cells = [groups.get(at, cell) for at in range(max(needed, max(groups) + 1))]
         optional = "".join(f"(?:{between}{one})?" for one in cells[needed:])
         spare = self.layout.width - len(cells)
@@ -96,9 +96,10 @@ class Table:
         return f"{between.join(cells[:needed])}{optional}{further}{sep}*+"
 
     def _finish(self, block: Block, is_quoted: bool) -> Block:
+        if is_quoted:
+            block.cells |= {name: _unquoted(block.cells[name]) for name in self.choice.with_split}
         if self.choice.split:
-            cells = [cell or "" for cell in block.cells["split"]]
-            self.choice.split.fill(block, _unquoted(cells) if is_quoted else cells)
+            self.choice.split.fill(block, block.cells["split"])
         return with_path_lists(_unquote(block) if is_quoted else block)
 
     def parse(self, lines: Lines, is_quoted: bool) -> Block:
@@ -130,7 +131,7 @@ class QuoteEvidence:
     def __init__(self, name: str, table: Table, head: Head, rows: list[str]) -> None:
         self._name, self._table, self._has_images = name, table, bool(head.with_image)
         self._is_bare_list = table.layout.separator == "\t" and not table.layout.header
-        telling = [table.choice.path] if self._is_bare_list else [table.choice.path, table.choice.label]
+        telling = [table.choice.path] if self._is_bare_list else list(table.choice.groups)
         lines = head.with_image or rows
         self._quotes_all = any(_is_always_quoted(lines, table.layout.separator, at) for at in telling if at is not None)
         self._may_be_quoted = self._quotes_all or not self._is_bare_list

@@ -13,15 +13,13 @@ from shardkit.errors import ManifestError, MissingExtra
 from shardkit.names import IMAGE_EXTENSION
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
+from shardkit.schema.cells import AS_TYPED, JSON, Number
 from shardkit.sources.options import Parsing
 from shardkit.sources.readers import RowStream
 from shardkit.sources.readers.boxes import NOT_CROPS
 from shardkit.sources.readers.lines import BLANK, HEAD_ROWS, MAX_LINE, Lines, TextFile, whole_lines
 from shardkit.sources.readers.record_keys import NO_KEY, MmocrKeys, RecordKeys, block_of
 
-# Numbers stay as they were typed.
-AS_TYPED: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda name: None}
-JSON = json.JSONDecoder(**AS_TYPED)
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
 _CUTS_TRIED = 8
@@ -40,14 +38,14 @@ def _parsed(text: str) -> Any:
 
 def _json_lines(name: str, texts: Iterator[str], sample: list[Any], parsing: Parsing) -> RowStream:
     keys = RecordKeys(name, sample, parsing)
-    decoder = msgspec.json.Decoder(keys.kind)
+    decoder = msgspec.json.Decoder(keys.kind, float_hook=Number)
 
     def parse(lines: Lines) -> Block:
         with suppress(*INVALID):
             if len(records := decoder.decode_lines(lines.text)) == lines.size:
                 return keys.regular_block(records, lines.first)
         filled = {at: line for at, line in enumerate(lines.text.split("\n"), lines.first) if line.strip(BLANK)}
-        return keys.block((_parsed(line) or line for line in filled.values()), list(filled))
+        return keys.block([_parsed(line) or line for line in filled.values()], list(filled))
 
     return keys.stream("jsonl", "JSON Lines", map(parse, whole_lines(texts, name)), unit="line")
 
@@ -67,10 +65,11 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
 
     def blocks() -> Iterator[Block]:
         first = 1
-        for batch in batches(8192, [key for key in keys.keys.values() if key != NO_KEY]):
+        for batch in batches(8192, list({*keys.keys.values(), *keys.further.values()} - {NO_KEY})):
             columns = ([""] * len(batch) if key == NO_KEY else batch[key].to_pylist() for key in keys.keys.values())
             rows = list(zip(*columns, strict=True))
-            yield block_of(rows, range(first, first + len(rows)), keys.choice.split)
+            further = {name: batch[key].to_pylist() for name, key in keys.further.items()}
+            yield block_of(rows, range(first, first + len(rows)), keys.choice.split, further)
             first += len(rows)
 
     return keys.stream("parquet", "Parquet", blocks())
@@ -117,7 +116,7 @@ def _entries(
 
 def _array_parser(keys: RecordKeys) -> Callable[[str, int], Block]:
     """Regular entries are decoded straight to their type, and others one by one."""
-    decoder = msgspec.json.Decoder(list[keys.kind])  # type: ignore[name-defined]
+    decoder = msgspec.json.Decoder(list[keys.kind], float_hook=Number)  # type: ignore[name-defined]
 
     def parse(text: str, first: int) -> Block:
         with suppress(*INVALID):
@@ -182,12 +181,5 @@ def sniff_json(file: TextFile, parsing: Parsing) -> RowStream:
     if dialect == "json":
         return keys.stream(dialect, "a JSON list", blocks)
     split = f", with the split in {excerpt(keys.choice.split.heading)}" if keys.choice.split else ""
-    return RowStream(
-        dialect,
-        f"MMOCR's JSON{split}",
-        keys.checked(blocks),
-        "text",
-        unit="entry",
-        column_options=["split_column"],
-        unused_splits=keys.unused_splits,
-    )
+    stream = keys.stream(dialect, "", blocks)
+    return stream._replace(description=f"MMOCR's JSON{split}", label_kind="text", column_options=["split_column"])

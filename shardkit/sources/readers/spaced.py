@@ -8,7 +8,7 @@ from shardkit.errors import ManifestError
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, boxes, headings, split_columns
+from shardkit.sources.readers import RowStream, boxes, headings, split_columns
 from shardkit.sources.readers.columns import ColumnChoice, ColumnHead, choose
 from shardkit.sources.readers.headers import Header
 from shardkit.sources.readers.lines import Head, Lines, TextFile
@@ -96,17 +96,17 @@ def _further_cells(name: str, header: list[str], rows: list[list[str]], parsing:
 
 
 def _pattern(cells: list[str], choice: ColumnChoice, is_quoted: bool) -> Pattern:
-    names = {choice.path: "path", choice.label: "label"}
-    if choice.split:
-        names[choice.split.position] = "split"
+    names = choice.groups
     line = " ".join(f"(?P<{names[at]}>{cell})" if at in names else f"(?:{cell})" for at, cell in enumerate(cells))
 
     def finish(block: Block) -> Block:
         if is_quoted:
             block.labels[:] = [label[1:-1].replace('""', '"') for label in block.labels]
-        return choice.split.fill(block, [cell or "" for cell in block.cells["split"]]) if choice.split else block
+        return choice.split.fill(block, block.cells["split"]) if choice.split else block
 
-    return Pattern("", f" *+{line} *+{'(?P<label>)' if choice.label is None else ''}", finish=finish)
+    return Pattern(
+        "", f" *+{line} *+{'(?P<label>)' if choice.label is None else ''}", finish=finish, further=choice.groups_by_cell
+    )
 
 
 def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream | None:
@@ -137,13 +137,6 @@ def sniff(file: TextFile, head: Head, start: int, parsing: Parsing) -> RowStream
         block = pattern.parse(lines, titles)
         return Header(file.name, header, " ", choice).check(lines, block) if header else block
 
-    return RowStream(
-        "space",
-        f"space-separated, with {choice.description}",
-        map(parse, file.lines(start)),
-        remarks=["quotes are taken off, since the first rows all have them"] if is_quoted else [],
-        titles=titles,
-        column_options=COLUMN_OPTIONS,
-        label_heading=choice.label_heading,
-        split_option=choice.split_option,
-    )
+    stream = choice.stream("space", "space-separated", map(parse, file.lines(start)))
+    remarks = ["quotes are taken off, since the first rows all have them"] if is_quoted else []
+    return stream._replace(remarks=remarks, titles=titles)

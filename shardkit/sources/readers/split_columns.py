@@ -7,16 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.errors import Fault
-from shardkit.names import SPLIT_WORDS, split_words
+from shardkit.names import SPLIT_WORDS, TRUTHS, split_words
 from shardkit.schema.block import Block
 from shardkit.sources.readers import headings
 from shardkit.sources.readers.lines import most
 
 _FLAG = re.compile(r"(?i)(?:(?:is|in|for)[ _-]?)?([a-z]+?)(?:[ _-]?(?:set|image|img))?")
-_TRUTHS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "n", "f"), False),
-}
 
 
 def is_split_word(text: str) -> bool:
@@ -37,7 +33,7 @@ def _flagged_splits(heading: str) -> dict[bool, str]:
 def names_splits(heading: str, cells: Sequence[str]) -> bool:
     """Say whether a column's first values show that it names splits."""
     values = [cell.strip() for cell in cells if cell.strip()]
-    if _flagged_splits(heading) and most(values, lambda value: value.lower() in _TRUTHS):
+    if _flagged_splits(heading) and most(values, lambda value: value.lower() in TRUTHS):
         return True
     if headings.SPLIT.fullmatch(heading):
         return most(values, split_words)
@@ -50,7 +46,7 @@ class SplitColumn(NamedTuple):
 
     def _split(self, cell: str) -> str:
         text, flagged = cell.strip(), _flagged_splits(self.heading)
-        return flagged[_TRUTHS[text.lower()]] if flagged and text.lower() in _TRUTHS else text
+        return flagged[TRUTHS[text.lower()]] if flagged and text.lower() in TRUTHS else text
 
     def fill(self, block: Block, cells: Sequence[str]) -> Block:
         """Give a block its cell "split". That is empty where a row has no value, or does not fit."""

@@ -9,9 +9,11 @@ from shardkit.dataset.index import Run, choose_split, load_index
 from shardkit.dataset.paths import Roots
 from shardkit.dataset.shards import ShardReader
 from shardkit.images.checking import CHECK_VERSION
-from shardkit.runtime.display import counted
+from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
+from shardkit.schema.field import Schema
 from shardkit.sources.fixes import Fixes
+from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.readers import RowStream
 from shardkit.sources.splits import SplitChoice
 from shardkit.storage import Store
@@ -56,12 +58,21 @@ class StoredRows:
         drawn = {self.index.splits[name].drawn_from for name in self.sources_of(split)}
         return drawn.pop() if len(drawn) == 1 and split not in drawn else None
 
-    def _blocks(self, remarks: list[str]) -> Iterator[Block]:
+    @property
+    def group_column(self) -> str | None:
+        """The column that the samples are held out by, if they stay on their sides."""
+        return next(filter(None, (self.settings_of(name).get("holdout_by") for name in self._unmerged())), None)
+
+    def _unmerged(self) -> list[str]:
+        return [split for split in self.destinations.values() if len(self.sources_of(split)) == 1]
+
+    def _blocks(self, columns: list[str], remarks: list[str]) -> Iterator[Block]:
         self.shards.confirm_present()
-        roots = Roots(self.index.roots)
+        roots, stored = Roots(self.index.roots), self.index.schema
+        schema = Schema([stored.label, *(stored.columns[name] for name in columns if name in stored.columns)])
         splits = [to for name, to in self.destinations.items() for _ in self.index.shards(name)]
         for shard, sidecar in enumerate(self.shards.sidecars()):
-            whole = sidecar.block(self.index.schema)
+            whole = sidecar.block(schema)
             whole.numbers["entry"] = self.shards.entries(shard, sidecar)
             for positions in np.split(np.arange(len(whole)), range(_BLOCK, len(whole), _BLOCK)):
                 block = whole.take(positions)
@@ -71,10 +82,20 @@ class StoredRows:
                 yield block
         if self.fixes:
             self.fixes.conclude()
-            remarks.append(f"{counted(self.fixes.changed, 'label')} changed")
+            remarks += self.fixes.remarks()
 
-    def stream(self) -> RowStream:
+    def stream(self, kept: KeptColumns) -> RowStream:
         remarks: list[str] = []
+        names = dict.fromkeys([*self.index.schema.columns, *(self.fixes.columns if self.fixes else ())])
+        columns = [name for name in names if kept.keeps_all or name in kept.types]
         description = f"a shardkit dataset: {', '.join(self.destinations)}"
         labels = self.index.schema.label.type_name
-        return RowStream("dataset", description, self._blocks(remarks), labels, remarks=remarks, unit="row")
+        if names:
+            description += f", with the columns {', '.join(map(excerpt, names))}"
+        blocks, cells_are = (
+            self._blocks(columns, remarks),
+            "values" if self.fixes and self.fixes.are_values else "stored",
+        )
+        return RowStream(
+            "dataset", description, blocks, labels, remarks=remarks, unit="row", columns=columns, cells_are=cells_are
+        )

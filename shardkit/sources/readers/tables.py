@@ -13,7 +13,7 @@ from shardkit.names import IMAGE_NAME, IMAGE_PATH
 from shardkit.redaction import without_path_secrets
 from shardkit.runtime.display import excerpt
 from shardkit.sources.options import Parsing
-from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, headers
+from shardkit.sources.readers import RowStream, headers
 from shardkit.sources.readers.columns import ColumnHead, choose
 from shardkit.sources.readers.lines import Head, TextFile, most
 from shardkit.sources.readers.quoting import Layout, QuoteEvidence, Table, whole_cells
@@ -64,7 +64,7 @@ def _width(rows: list[list[str]], header: list[str], separator: str, parsing: Pa
     if header:
         is_padded = len(rows) > 1 and all(row[len(header) :] == [""] for row in rows)
         return len(header) + 1 if is_padded else len(header)
-    names_columns = parsing.label_column is not None or parsing.split_column is not None
+    names_columns = parsing.label_column is not None or parsing.split_column is not None or bool(parsing.kept)
     label_is_rest = (parsing.dialect == "comma" or parsing.label_separator == separator) and not names_columns
     if separator != "\t" and (label_is_rest or 2 * counts[2] >= len(rows)):
         return 2
@@ -144,14 +144,5 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         dialect = table.dialect(is_quoted)
         pieces = whole_cells(file.lines(start)) if is_quoted else file.lines(start)
         blocks = (table.parse(piece, is_quoted) for piece in pieces)
-    description = f"{SEPARATORS[separator]}-separated, with {choice.description}"
-    return RowStream(
-        dialect,
-        description,
-        blocks,
-        remarks=remarks,
-        titles=titles,
-        column_options=COLUMN_OPTIONS,
-        label_heading=choice.label_heading,
-        split_option=choice.split_option,
-    )
+    stream = choice.stream(dialect, f"{SEPARATORS[separator]}-separated", blocks)
+    return stream._replace(remarks=remarks, titles=titles)

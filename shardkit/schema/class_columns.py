@@ -1,0 +1,125 @@
+"""The type `class` as a column, and what it shares with `multilabel`: names that are numbered."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from shardkit.errors import LabelError
+from shardkit.runtime.arrays import Array
+from shardkit.runtime.display import excerpt, json_string
+from shardkit.schema.block import Block
+from shardkit.schema.cells import MARKS, unmarked
+from shardkit.schema.field import Feature, Field, LabelStats, Spec, with_new_ids
+from shardkit.schema.sidecar import Sidecar
+from shardkit.schema.values import ValueField
+
+CLASS_ID = re.compile(r"0|[1-9][0-9]{0,8}")
+_ID_AS_FLOAT = re.compile(rf"({CLASS_ID.pattern})\.0+")  # as pandas writes it
+
+
+def class_name(text: str) -> str:
+    """Return a class as it is stored."""
+    name = text.strip()
+    if name.startswith(MARKS):
+        raise ValueError
+    return found[1] if (found := _ID_AS_FLOAT.fullmatch(name)) else name
+
+
+@dataclass(frozen=True)
+class NumberedNames(ValueField):
+    counted_noun = "classes"
+
+    names: tuple[str, ...] | None = ()  # by id; None where the values are the ids themselves
+
+    @classmethod
+    def from_index(cls, keys: Mapping[str, Any]) -> Self:
+        return cls(names=None if keys["classes"] is None else tuple(keys["classes"]))
+
+    def to_index(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    @property
+    def classes(self) -> list[str] | None:
+        return None if self.names is None else list(self.names)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names or ())}
+
+    def ids(self, names: list[str]) -> Array:
+        try:
+            return np.fromiter(map(int if self.names is None else self._ids.__getitem__, names), np.int32, len(names))
+        except KeyError as error:
+            raise LabelError(f"{excerpt(error.args[0])} is not one of the classes of {self.title}") from None
+
+    def note(self, cells: list[str], stats: LabelStats) -> None:
+        stats.values |= self.needing_ids(self.stored(list(set(cells))))
+
+    def grown(self, values: set[str]) -> Self:
+        return self if self.names is None else replace(self, names=tuple(with_new_ids(self.names, values)))
+
+    @classmethod
+    def unified(cls, mixed: list[Self]) -> list[Self]:
+        if mixed[0].names is None:
+            return mixed
+        names = tuple(dict.fromkeys(name for one in mixed for name in one.names or ()))
+        return [replace(one, names=names) for one in mixed]
+
+    def without_ids(self, sidecar: Sidecar) -> set[str]:
+        return set() if self.names is None else self.count(sidecar).keys() - self._ids.keys()
+
+
+class ClassColumn(NumberedNames):
+    """A stored cell is the name, or the id where there are no names."""
+
+    type_name = "class"
+    dtype = np.int32
+
+    @property
+    def expected(self) -> str:  # type: ignore[override]
+        return "class id, as its other values are" if self.names is None else "class name"
+
+    @property
+    def description(self) -> str:
+        return "class ids" if self.names is None else "class names"
+
+    def spell(self, cell: str) -> str:
+        name = class_name(unmarked(cell))
+        if name and self.names is None and not CLASS_ID.fullmatch(name):
+            raise ValueError
+        return name
+
+    def needing_ids(self, cells: list[str]) -> set[str]:
+        return set(cells) - {""}
+
+    @classmethod
+    def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
+        if stored:
+            return cls(names=None if stored.classes is None else ())
+        values = {value for one in stats for value in one.values}
+        return cls(names=None if values and all(map(CLASS_ID.fullmatch, values)) else ())
+
+    def features(self, block: Block) -> dict[str, Feature]:
+        cells, rows = self.present(block)
+        names = Feature(block.encoded(self.name))
+        return {self.feature_name: Feature(self.array(cells), rows=rows), f"{self.feature_name}/text": names}
+
+    def json_texts(self, cells: list[str]) -> list[str]:
+        return super().json_texts(cells if self.names is None else [cell and json_string(cell) for cell in cells])
+
+    def value(self, cell: str) -> str | int:
+        return int(cell) if self.names is None else cell
+
+    def array(self, cells: list[str]) -> Array:
+        return self.ids(cells)
+
+    def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
+        return {self.key: Spec(np.int32, torch_dtype=np.int64)}
+
+    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
+        return Counter(self.filled(sidecar))

@@ -1,0 +1,94 @@
+"""The field types `int` and `float`. Each has 64 bits, and refuses a number that those would change."""
+
+import math
+import re
+from decimal import Decimal
+
+import numpy as np
+
+from shardkit.runtime.arrays import Array
+from shardkit.schema.block import Block
+from shardkit.schema.cells import INFINITY, means_missing, unmarked
+from shardkit.schema.field import Feature
+from shardkit.schema.sidecar import Sidecar
+from shardkit.schema.values import ValueField
+
+_WHOLE = re.compile(r"([-+]?[0-9]{1,400})(?:\.0*)?")
+_DECIMAL = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eE][-+]?[0-9]{1,4})?")
+_INFINITE = re.compile(rf"(?i)([-+]?)(?:inf|infinity|{INFINITY})")
+# As in 50,89. In 1,234 the comma could separate thousands.
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9][0-9]{0,2},[0-9]{3}$)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_EXACT_BELOW = 2**53  # in a float, every whole number is
+
+
+class NumberField(ValueField):
+    def numbers(self, sidecar: Sidecar) -> Array:
+        return self.array(self.filled(sidecar))
+
+
+class IntField(NumberField):
+    type_name = "int"
+    expected = "whole number of 64 bits"
+    dtype = np.int64
+    usual = r"-?[1-9][0-9]{0,17}+|0"
+    sign = r"-?[1-9][0-9]*|0"
+
+    def spell(self, cell: str) -> str:
+        if means_missing(text := unmarked(cell).strip()):
+            return ""
+        number = Decimal(text if _DECIMAL.fullmatch(text) else "0.5")
+        # A spreadsheet saves a long id as 1.23457E+17, and pandas as a float. Its last digits are lost by then.
+        has_lost_digits = not text.lstrip("+-").isdigit() and abs(number) >= _EXACT_BELOW
+        if number != int(number) or not -(2**63) <= number < 2**63 or has_lost_digits:
+            raise ValueError
+        return str(int(number))
+
+    def value(self, cell: str) -> int:
+        return int(cell)
+
+    def array(self, cells: list[str]) -> Array:
+        return np.fromiter(map(int, cells), np.int64, len(cells))
+
+
+class FloatField(NumberField):
+    """A stored cell keeps the digits that were typed."""
+
+    type_name = "float"
+    expected = "number that a float of 64 bits holds"
+    dtype = np.float64
+    usual = r"-?(?:0|[1-9][0-9]{0,14}+)(?:\.[0-9]{1,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+"
+    sign = rf"-?(?:0|[1-9][0-9]*|(?=\.))(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|{_INFINITE.pattern.removeprefix('(?i)')}"
+    needs_value = False
+
+    def spell(self, cell: str) -> str:
+        if means_missing(text := unmarked(cell).strip()):
+            return ""
+        if infinite := _INFINITE.fullmatch(text):
+            return infinite[1].lstrip("+") + INFINITY
+        if _DECIMAL_COMMA.fullmatch(text):
+            text = text.replace(",", ".")
+        if not (decimal := _DECIMAL.fullmatch(text)):
+            raise ValueError
+        number, whole = float(text), _WHOLE.fullmatch(text)
+        is_out_of_range = math.isinf(number) or (not number and Decimal(decimal[1]))
+        if is_out_of_range or (whole and int(whole[1]) != number):
+            raise ValueError
+        return repr(number)
+
+    def features(self, block: Block) -> dict[str, Feature]:
+        """A feature's floats have 32 bits, so the exact number goes beside it as text."""
+        values = Feature(self.array(block.cells[self.name]))
+        return {self.feature_name: values, f"{self.feature_name}/text": Feature(block.encoded(self.name))}
+
+    def json_texts(self, cells: list[str]) -> list[str]:
+        """Each has a point or an exponent, or a reader that goes by the first samples would take it for an int."""
+        if "".join(cells).count(".") == len(cells):
+            return cells
+        return [f"{cell}.0" if cell.lstrip("-").isdigit() else cell or "null" for cell in cells]
+
+    def value(self, cell: str) -> float:
+        return float(cell)
+
+    def array(self, cells: list[str]) -> Array:
+        cells = [cell or "nan" for cell in cells] if "" in cells else cells
+        return np.fromiter(map(float, cells), np.float64, len(cells))

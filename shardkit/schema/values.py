@@ -1,0 +1,162 @@
+"""What the field types have in common whose values are in their cells, such as numbers and lists."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from shardkit.errors import Fault, UsageError
+from shardkit.runtime.arrays import Array, lengths
+from shardkit.runtime.display import excerpt
+from shardkit.schema.block import Block
+from shardkit.schema.cells import MAX_CELL, UNFIT_MARK, cell_of, means_missing, unmarked
+from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec
+from shardkit.schema.sidecar import Sidecar
+
+
+@cache
+def _finders(usual: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For cells with a NUL round each: a match if all are usual or empty, and a search for those that are not."""
+    return re.compile(rf"\0(?:(?:{usual})?\0)*+"), re.compile(rf"\0(?!(?:{usual})?\0)([^\0]++)")
+
+
+@dataclass(frozen=True)
+class ValueField(Field):
+    """A new type needs `type_name`, `expected`, `dtype` and `spell`. Its stored cells are JSON, unless it says more.
+
+    Reading a manifest only checks the cells, since a column's type may not be known until the last row. The workers
+    bring them into their stored form.
+    """
+
+    expected: ClassVar[str]  # ends the sentence "which is no ..."
+    dtype: ClassVar[type]  # in a batch; `np.object_` for what is no tensor
+    usual: ClassVar[str] = ""  # a pattern of cells that are in their stored form already, and need no closer look
+    sign: ClassVar[str] = ""  # a pattern of further cells that show this type, if it is ever taken unasked
+
+    # Parsing
+
+    @abstractmethod
+    def spell(self, cell: str) -> str:
+        """Return the stored form of a cell, which is empty for a missing value. Raises `ValueError`."""
+
+    def stored_cell(self, cell: str) -> str | None:
+        """As `spell`, with None for a cell that does not fit."""
+        if cell.startswith(UNFIT_MARK) or len(cell) > MAX_CELL:
+            return None
+        try:
+            return cell and self.spell(cell)
+        except ValueError, RecursionError:
+            return None
+
+    def _unusual(self, cells: list[str]) -> set[str]:
+        """One search of all cells takes a fifth of the time of a loop."""
+        whole = "\0".join(["", *cells, ""])
+        if not self.usual or (len(whole) > MAX_CELL and max(map(len, cells)) > MAX_CELL):
+            return set(cells)
+        all_usual, others = _finders(self.usual)
+        return set() if all_usual.fullmatch(whole) else set(others.findall(whole))
+
+    def stored(self, cells: list[str]) -> list[str]:
+        respelled = {cell: self.stored_cell(cell) or "" for cell in self._unusual(cells)}
+        return list(map(respelled.get, cells, cells, strict=True)) if respelled else cells
+
+    def parse(self, block: Block, stats: LabelStats) -> None:
+        cells = block.cells[self.name]
+        if misfits := {cell for cell in self._unusual(cells) if self.stored_cell(cell) is None}:
+            block.reject(np.array([cell in misfits for cell in cells]), Fault.BAD_VALUE)
+        if self.column is None:
+            block.reject(lengths(self.stored(cells)) == 0, Fault.NO_LABEL)
+        self.note(block.good_cells(self.name), stats)
+
+    def note(self, cells: list[str], stats: LabelStats) -> None:
+        """Add to `stats` what the index must know of some cells that fit."""
+
+    def is_shown_by(self, cells: list[str]) -> bool:
+        """Say whether each cell is missing, or plainly of this type."""
+        for cell in self._unusual(cells):
+            is_plain = re.fullmatch(self.sign, cell.strip(), re.DOTALL) or (self.is_tensor and means_missing(cell))
+            if cell and (not is_plain or self.stored_cell(cell) is None):
+                return False
+        return True
+
+    def explain(self, fault: Fault, cell: str) -> str | None:
+        if fault is not Fault.BAD_VALUE or self.stored_cell(cell) is not None:
+            return None
+        if cell.startswith(UNFIT_MARK):
+            return f"{self.title} has {excerpt(unmarked(cell))[1:-1]}, which it cannot hold"
+        problem = f"over the limit of {MAX_CELL:,} characters" if len(cell) > MAX_CELL else f"no {self.expected}"
+        return f"{self.title} has {excerpt(unmarked(cell))}, which is {problem}"
+
+    def cell_for(self, value: Any) -> str:
+        """Return the stored cell for a value that a transform has made."""
+        cell = cell_of(value)
+        if (stored := self.stored_cell(cell)) is None:
+            raise UsageError(f"{self.explain(Fault.BAD_VALUE, cell)}. Add the value under another name.")
+        return stored
+
+    # Storing
+
+    @property
+    def feature_name(self) -> str:
+        return self.column or "image/label"
+
+    def present(self, block: Block) -> tuple[list[str], Array | None]:
+        """Return the cells that have a value and, unless they are all, their positions."""
+        cells = block.cells[self.name]
+        return (list(filter(None, cells)), np.flatnonzero(lengths(cells))) if "" in cells else (cells, None)
+
+    def features(self, block: Block) -> dict[str, Feature]:
+        cells, rows = self.present(block)
+        return {self.feature_name: Feature(self.array(cells), rows=rows)}
+
+    def member(self, block: Block) -> tuple[str, list[bytes]]:
+        return "label.json", list(map(str.encode, self.json_texts(block.cells[self.name])))
+
+    def json_texts(self, cells: list[str]) -> list[str]:
+        return [cell or "null" for cell in cells] if "" in cells else cells
+
+    def identities(self, cells: list[str]) -> list[bytes]:
+        return [str(self.value(cell)).encode() if cell else b"" for cell in cells]
+
+    # Loading
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype is not np.object_
+
+    def value(self, cell: str) -> Any:
+        return json.loads(cell)
+
+    def array(self, cells: list[str]) -> Array:
+        """Return the values of some cells, none of which is missing."""
+        return np.array(json.loads(f"[{','.join(cells)}]"), self.dtype)
+
+    def specs(self, image: Spec, max_length: int | None) -> dict[str, Spec]:
+        return {self.key: Spec(self.dtype)}
+
+    def collate(self, cells: list[str], max_length: int | None) -> Batch:
+        return {self.key: self.array(cells)}
+
+    # Summing up
+
+    def to_json(self, cell: str) -> str:
+        return f'"label": {self.json_texts([cell])[0]}'
+
+    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
+        return {}
+
+    def filled(self, sidecar: Sidecar) -> list[str]:
+        """Return a shard's cells, less the missing ones."""
+        return list(filter(None, sidecar.cells(self.name).tolist()))
+
+
+def padded(values: Array, counts: Array, width: int) -> Array:
+    """Return lists that are given end to end as the rows of a matrix, with zeros after each."""
+    matrix = np.zeros((len(counts), width), values.dtype)
+    matrix[np.arange(width) < counts[:, None]] = values
+    return matrix
