@@ -120,8 +120,7 @@ class Dataset(Loadable):
     def _samples(self, sidecar: Sidecar, entries: Array, records: list[bytes]) -> Iterator[Sample]:
         schema, files = self.shards.schema, self.shards.files(entries, records)
         label, images, paths, cells = schema.label, files["image"], sidecar.cells("path"), sidecar.cells("label")
-        # The label's mask, or that of a column which is called so.
-        masks = next((files[field.file] for field in schema.overlays if field.key == "mask"), [b""] * len(entries))
+        masks = files[schema.mask.file] if schema.mask else [b""] * len(entries)
         columns = {name: _values(field, sidecar, entries, files) for name, field in schema.columns.items()}
         facts = entries[["record", "height", "width", "channels", "format"]].tolist()
         for at, (record, height, width, channels, image_format) in enumerate(facts):

@@ -45,6 +45,9 @@ def folder(corpus, tmp_path_factory):
     files |= {f"m/{at}.png": np.uint8(pixels(at, 20 + at, 60 - at) // 50) for at in range(30)}
     lay(folder, files | {"pairs.txt": "".join(f"i/{at}.jpg m/{at}.png\n" for at in range(30))})
     write(folder / "pairs.txt", folder / "masks", holdout="val=30%")
+    words = [f"{path},w,{at % 20:03},en,0.5\n" for at, (path, _) in enumerate(corpus.rows[:60])]
+    lay(folder, {"words.csv": "".join(["file,text,writer,language,score\n", *words])})
+    write(folder / "words.csv", folder / "words", root=corpus.root, keep_columns="writer,language:class,score")
     return folder
 
 

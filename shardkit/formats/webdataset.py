@@ -20,6 +20,7 @@ from shardkit.schema.field import Field, FileField, Schema
 FOOTER, FRAMING_BYTES = bytes(1024), 1500
 HEADER_BYTES = 512
 KEY_DIGITS = 10
+JSON_MEMBER = "json"
 _AFTER_CHECKSUM = (b"0" + bytes(100) + b"ustar\x0000").ljust(512 - 156, b"\0")
 _ZEROS = [bytes(size) for size in range(512)]
 
@@ -72,7 +73,7 @@ def json_member(block: Block, schema: Schema) -> dict[str, list[bytes]]:
         return {}
     template = "{" + ", ".join(f"{json_string(field.key).replace('%', '%%')}: %s" for field in fields) + "}"
     rows = zip(*(field.json_texts(block.cells[field.name]) for field in fields), strict=True)
-    return {"json": list(map(str.encode, map(template.__mod__, rows)))}
+    return {JSON_MEMBER: list(map(str.encode, map(template.__mod__, rows)))}
 
 
 def with_members(schema: Schema) -> list[Field]:

@@ -423,6 +423,7 @@ class Schema:
         self.columns = {field.key: field for field in fields[1:]}
         self.file_fields = [field for field in fields if isinstance(field, FileField)]
         self.overlays = [field for field in fields if isinstance(field, OverlayField)]
+        self.mask = next((field for field in self.overlays if field.key == "mask"), None)  # a label or a column
         self.pictures = [field for field in fields if isinstance(field, PictureField)]
         self.cells = ["path", *(field.name for field in fields)]  # the names of a row's cells
         # The names of a row's files, each with the cell that holds its path.

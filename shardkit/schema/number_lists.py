@@ -133,7 +133,7 @@ class FloatsField(ListField):
     dtype = np.float64
     item = FloatField()
     usual = _list_of(FloatField.usual)
-    sign = r'(?!.*[\[\s,]-?0[0-9])\[[^"\[]*\]'  # with no number such as 007
+    sign = r'(?!.*[\[\s,]-?(?:0[0-9]|[0-9]{16,}[\]\s,]))\[[^"\[]*\]'  # with no 007, and no long id
 
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact numbers go beside them as JSON."""

@@ -57,7 +57,8 @@ class FloatField(NumberField):
     expected = "number that a float of 64 bits holds"
     dtype = np.float64
     usual = r"-?(?:0|[1-9][0-9]{0,14}+)(?:\.[0-9]{1,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+"
-    sign = rf"-?(?:0|[1-9][0-9]*|(?=\.))(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|{_INFINITE.pattern.removeprefix('(?i)')}"
+    # A whole number of 16 digits or more is an id.
+    sign = r"(?!-?[0-9]{16,}$)-?(?:0|[1-9][0-9]*|(?=\.))(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|(?i:-?inf(?:inity)?)"
     needs_value = False
 
     def spell(self, cell: str) -> str:

@@ -42,7 +42,10 @@ class ValueField(Field):
 
     @abstractmethod
     def spell(self, cell: str) -> str:
-        """Return the stored form of a cell, which is empty for a missing value. Raises `ValueError`."""
+        """Return the stored form of a cell, which is empty for a missing value. Raises `ValueError`.
+
+        A copy of a dataset spells its stored cells again, so those must fit too.
+        """
 
     def stored_cell(self, cell: str) -> str | None:
         """As `spell`, with None for a cell that does not fit."""

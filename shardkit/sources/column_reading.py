@@ -41,7 +41,9 @@ class ColumnSurvey:
         }
 
     def infer(self, cells: list[str], lists_lack_brackets: bool = False) -> None:
-        lists = [f"[{cell}]" if cell[:1] not in ("", "[") else cell for cell in cells] if lists_lack_brackets else cells
+        lists = cells
+        if lists_lack_brackets:
+            lists = [cell if cell[:1] in ("", "[", TEXT_MARK) else f"[{cell}]" for cell in cells]
         self.candidates = {
             name: own for name, own in self.candidates.items() if own.suits(lists if own.field.takes_several else cells)
         }

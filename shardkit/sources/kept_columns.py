@@ -26,6 +26,7 @@ class KeptColumns(NamedTuple):
     keeps_all: bool = False  # and so the columns that are not named too
     may_lack: bool = False  # a manifest that lacks one has missing values there
     is_given: bool = False
+    known: Sequence[str] = ()  # a dataset's names, which `all` gives to headings in another letter case too
 
     @classmethod
     def parse(cls, given: KeepColumns, may_lack: bool = False) -> KeptColumns:
@@ -53,6 +54,10 @@ class KeptColumns(NamedTuple):
     def name_of(self, heading: str) -> str | None:
         """Return the name under which a column is kept by name, if it is."""
         return next((name for name in self.types if is_same_column(name, heading)), None)
+
+    def name_for(self, heading: str) -> str:
+        """Return the name for a column that `all` keeps."""
+        return next((name for name in self.known if is_same_column(name, heading)), stored_name(heading))
 
     def with_names(self, names: Iterable[str]) -> KeptColumns:
         """Keep some more columns. Where one is kept already in another letter case, it gets this spelling."""

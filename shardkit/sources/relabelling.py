@@ -25,7 +25,9 @@ def relabel(
     manifest.parsing = Parsing(labels=parsing.labels if parsing.labels == "class-names" else None)
     labels = parsing.labels or (None if parsing.lexicon else label.type_name)
     kept = kept.with_names(name for name in options.columns if kept.name_of(name))
-    parsing = replace(parsing, labels=labels, kept=kept._replace(may_lack=False), needs_label=not kept)
+    parsing = replace(
+        parsing, labels=labels, kept=kept._replace(may_lack=False, known=list(options.columns)), needs_label=not kept
+    )
     fixes = Manifest(location, parsing, manifest.storage_options)
     reader, root = ManifestReader(fixes, options), None if parsing.root is None else str(fixes.root)
     fields = [survey.field for survey in reader.columns.values()]

@@ -4,6 +4,7 @@ import mmap
 from contextlib import suppress
 
 from shardkit.formats.foreign import ForeignRecord, Value
+from shardkit.formats.webdataset import JSON_MEMBER
 from shardkit.schema.cells import JSON, TEXT_MARK, UNFIT_MARK, as_json, as_typed, cell_of
 
 
@@ -26,7 +27,7 @@ class ForeignValues:
 
     def __init__(self, data: mmap.mmap, record: ForeignRecord) -> None:
         self._data, self._record, self._inside = data, record, {}
-        match record.fields.get("json") if record.key else None:
+        match record.fields.get(JSON_MEMBER) if record.key else None:
             case [slice() as place]:
                 with suppress(ValueError, RecursionError):
                     if isinstance(inside := JSON.decode(data[place].decode()), dict):
@@ -34,7 +35,7 @@ class ForeignValues:
 
     @property
     def keys(self) -> list[str]:
-        return [*(key for key in self._record.fields if key != "json" or not self._inside), *self._inside]
+        return [*(key for key in self._record.fields if key != JSON_MEMBER or not self._inside), *self._inside]
 
     def is_inside(self, key: str) -> bool:
         return key in self._inside and key not in self._record.fields

@@ -51,7 +51,7 @@ def keep(
     if kept.may_lack and not kept:
         raise UsageError("--allow-missing-columns is for --keep-columns or a dataset with columns. Leave it out.")
     for manifest in manifests:
-        manifest.parsing = replace(manifest.parsing, kept=kept)
+        manifest.parsing = replace(manifest.parsing, kept=kept._replace(known=list(known)))
 
 
 def _listed(fields: list[Field]) -> str:

@@ -1,7 +1,6 @@
 """A field type is one class and one line, and nothing else asks which type it has."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,58 +8,41 @@ import pytest
 
 import shardkit
 from helpers import contents, write
-from shardkit.errors import Fault
 from shardkit.schema import FIELD_TYPES
-from shardkit.schema.field import Field, Spec
+from shardkit.schema.values import ValueField
 from shardkit.sources import options
 
 PACKAGE = Path(shardkit.__file__).parent
 
 
-class YesNoField(Field):
-    type_name = "yes-no"
-    counted_noun = "answers"
+class PercentField(ValueField):
+    type_name = "percent"
+    expected = "percentage"
+    dtype = np.float64
+    sign = "[0-9]+ ?%"
 
-    def parse(self, block, stats):
-        block.cells[self.name] = [cell.strip().lower() for cell in block.cells[self.name]]
-        block.reject(np.array([cell not in ("yes", "no") for cell in block.cells[self.name]]), Fault.BAD_LABEL)
-
-    def features(self, block):
-        return {"image/answer": np.array([int(self.value(cell)) for cell in block.cells[self.name]])}
-
-    def member(self, block):
-        return "answer", block.encoded(self.name)
-
-    def value(self, cell):
-        return cell == "yes"
-
-    def specs(self, image, max_length):
-        return {"label": Spec(np.bool_)}
-
-    def collate(self, cells, max_length):
-        return {"label": np.array([self.value(cell) for cell in cells])}
-
-    def count(self, sidecar):
-        return Counter(sidecar.cells(self.name).tolist())
+    def spell(self, cell):
+        return repr(int(cell[:-1]) / 100 if cell.endswith("%") else float(cell))
 
 
 @pytest.mark.parametrize("format", ["tfrecord", "webdataset"])
 def test_a_new_field_type_is_written_copied_loaded_and_described(corpus, tmp_path, out, monkeypatch, format):
-    monkeypatch.setitem(FIELD_TYPES, "yes-no", f"{__name__}:YesNoField")
-    monkeypatch.setattr(options, "LABELS", (*options.LABELS, "yes-no"))  # as the line would, at import
+    monkeypatch.setitem(FIELD_TYPES, "percent", f"{__name__}:PercentField")
+    monkeypatch.setattr(options, "LABELS", (*options.LABELS, "percent"))  # as the line would, at import
     paths = [path for path, _ in corpus.rows[:4]]
-    manifest = corpus.listing(tmp_path / "m.txt", zip(paths, ["Yes", "no", "perhaps", "yes "], strict=True))
-    report = write(manifest, tmp_path / "first", root=corpus.root, labels="yes-no", format=format, shuffle=False)
+    rows = [("file", "label\twet"), *zip(paths, ["5%\t1%", "20 %\t2%", "half\t3%", "100%\t4%"], strict=True)]
+    given = {"labels": "percent", "keep_columns": "wet", "format": format, "shuffle": False}
+    report = write(corpus.listing(tmp_path / "m.txt", rows), tmp_path / "first", root=corpus.root, **given)
     write(tmp_path / "first", out)
 
-    assert report.reasons == {"bad_label": 1}
-    assert contents(out) == [(paths[0], True), (paths[1], False), (paths[3], True)]
+    assert (report.reasons, report.columns) == ({"bad_value": 1}, {"wet": "percent"})
+    assert contents(out) == [(paths[0], 0.05), (paths[1], 0.2), (paths[3], 1)]
     [batch] = shardkit.open(out).batches(3, size=(8, 8), shuffle=False)
-    assert batch["label"].tolist() == [True, False, True]
-    assert "2 answers in use; the rarest: 'no' 1, 'yes' 2" in str(shardkit.info(out))
+    assert (batch["label"].tolist(), batch["wet"].tolist()) == ([0.05, 0.2, 1], [0.01, 0.02, 0.04])
+    assert "Column 'wet': percent" in str(shardkit.info(out))
     assert shardkit.verify(out, quiet=True).ok
     assert shardkit.index(out).splits == {"train": 3}
-    assert '<bdi class="label">no</bdi>' in Path(shardkit.preview(out, output=tmp_path / "page.html")).read_text()
+    assert '<bdi class="label">0.2</bdi>' in Path(shardkit.preview(out, output=tmp_path / "page.html")).read_text()
 
 
 def test_only_the_field_types_and_the_readers_that_detect_them_branch_on_a_kind_of_label():

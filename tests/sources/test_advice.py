@@ -19,7 +19,7 @@ MASK = np.zeros((64, 256), np.uint8)
 PHOTOS = {"photos/1.png": pixels(1, 64, 256), "photos/2.png": pixels(2, 64, 256)}
 CLASSES = {"cat/1.jpg": None, "dog/2.jpg": None}
 CHARSET = {"c.txt": "blank\na\nb\n"}
-VALUE = r"""(?: (?:'[^']+'|(?:[^\s,;.]|\.(?=\w))+))?"""
+VALUE = r"""(?: (?:'[^']+'|(?:[^\s,;.]|[.,](?=\w))+))?"""
 # What a message leaves to the user.
 FILLED_IN = {"--lexicon FILE": "--lexicon l.txt", "--charset FILE": "--charset c.txt"}
 
@@ -54,9 +54,14 @@ def stored():
 ADDED = [
     ("1.jpg 7\n2.jpg 1\n", {}, "", 0, ["7", "1"]),
     ("1.jpg 7\n2.jpg 1\n", {}, "", 1, [7, 1]),
-    ("1.jpg 0\n2.jpg 1\n", {"l.txt": "no\nyes\n"}, "", 2, ["no", "yes"]),
-    ("1.jpg 1 2\n2.jpg 2 2\n", CHARSET, "", 3, ["ab", "bb"]),
-    ("1.jpg 1 2\n2.jpg 2 2\n", {}, "", 4, ["12", "22"]),
+    ("1.jpg 0\n2.jpg 1\n", {"l.txt": "no\nyes\n"}, "", 3, ["no", "yes"]),
+    ("1.jpg 50.89\n2.jpg 1\n", {}, "", 2, [50.89, 1]),
+    ("1.jpg 1 2\n2.jpg 2 2\n", {}, "", 2, [[1, 2], [2, 2]]),
+    ("file,moss,fern\n1.jpg,1,0\n2.jpg,0,1\n", {}, "", 1, ["moss", "fern"]),
+    ("file,a,b,c\n1.jpg,1,2,x\n", {}, "--labels floats", 0, [[1, 2]]),
+    (lines({"file": "1.jpg", "curve": [0.5, 1]}), {}, "", 1, [[0.5, 1]]),
+    ("1.jpg 1 2\n2.jpg 2 2\n", CHARSET, "", 4, ["ab", "bb"]),
+    ("1.jpg 1 2\n2.jpg 2 2\n", {}, "", 5, ["12", "22"]),
     ("1.jpg 1 0\n", {"c.txt": "a\nb\n"}, "--charset c.txt", 0, ["ba"]),
     ("1.jpg 1 2\n", {"c.txt": "a\nb\n"}, "--charset c.txt", 1, ["ab"]),
     ("1.jpg 1 2\n", {"c.txt": "blank\n2\n1\n \n"}, "--charset c.txt", 0, ["21"]),
@@ -71,7 +76,7 @@ ADDED = [
     ("file;text\n1.jpg;|n|o| |7|\n", {}, "", 0, ["no 7"]),
     ("1.jpg a b <space> a\n", {"c.txt": "<ctc> 0\na 1\nb 2\n<space> 3\n"}, "--charset c.txt", 0, ["ab a"]),
     ("filename,writer,score\n1.jpg,ada,0.9\n", {}, "", 0, ["ada"]),
-    ("filename,score\n1.jpg,0.9\n", {}, "", 0, ["0.9"]),
+    ("filename,score\n1.jpg,0.9\n", {}, "", 0, [0.9]),
     ("filename,set\n1.jpg,train\n", {}, "", 0, [""]),
     ("filename,width\n1.jpg,256\n", {}, "", 1, [""]),
     ("1.jpg,a,0.9\n2.jpg,b,0.8\n", {}, "", 0, ["a", "b"]),
@@ -202,13 +207,11 @@ NO_WAY_IN = [
     ("1.jpg,1,2,3,4,a\n1.jpg,5,6,7,8,b\n", {}, "", "detection file"),
     ("1.jpg 1 2 3 4 a\n1.jpg 5 6 7 8 b\n", {}, "", "detection file"),
     ("1.jpg 1,2,3,4,0\n1.jpg 5,6,7,8,1\n", {}, "", "detection file"),
-    ("file,moss,fern\n1.jpg,1,0\n2.jpg,0,1\n", {}, "", "0 and 1 for each class"),
     ("id,label\n1,a\n2,b\n", {}, "", "names end in .jpg"),
     ('[{"data": {"image": "1.jpg"}, "annotations": []}]', {}, "", "JSON-MIN"),
     ('{"train": [{"file": "1.jpg"}], "val": []}', {}, "", "no single text or number"),
     ('// March\n{"file": "1.jpg", "text": "a"}\n', {}, "", "JSON from line 2 on"),
     ('[["1.jpg", "a"]]', {}, "", "not of records"),
-    (lines({"file": "1.jpg", "tags": ["a", "b"]}), {}, "", "no single text or number"),
     (b"PK\x03\x04\x14\0", {}, "", "as CSV"),
     ('<?xml version="1.0"?>\n<words/>', {}, "", "is XML"),
     ({"1.jpg": None, "1_mask.png": MASK}, {}, "", "its mask on each line"),

@@ -1,6 +1,7 @@
 """`shardkit index`: offsets for other tools, and shards that others wrote."""
 
 import gzip
+import json
 import shutil
 import tarfile
 
@@ -132,7 +133,7 @@ def test_options_name_unusual_keys(tf, out):
     tfrecord(tf, out / "a.tfrecord", [{"pic": encoded(pixels(0)), "word": b"gate", "ids": [1, 2]}])
     with pytest.raises(DatasetError, match=r"'ids', 'pic', 'word'.*--image-key"):
         shardkit.index(out)
-    with pytest.raises(DatasetError, match="2 texts or whole numbers"):
+    with pytest.raises(DatasetError, match="holds '1 2', which is no single text or class"):
         shardkit.index(out, image_key="pic", label_key="ids")
     with pytest.raises(TooManyRejects, match="not an image"):
         shardkit.index(out, image_key="word", label_key="word")
@@ -219,3 +220,63 @@ def test_adopted_classes_are_not_tidied_as_a_lists_are(tmp_path):
             shard.write({"__key__": str(key), "jpg": A_JPEG, "cls": name.encode()})
     assert shardkit.index(tmp_path, max_bad=2, quiet=True).rejected == 2
     assert shardkit.open(tmp_path).classes == ["2", "2.0", "cat", "cat\u3000", "dog"]
+
+
+def columns_of(location):
+    return [sample.columns for sample in shardkit.open(location)]
+
+
+def test_further_features_are_adopted_as_columns(tf, out, tmp_path):
+    image, pair = encoded(pixels(0)), encoded(pixels(1), "PNG")
+    usual = {"image/encoded": image, "image/height": 32, "target": 0.5}
+    samples = [
+        usual | {"id": -(2**63), "writer": b"007", "box": [1], "image/lens": 0.1, "pair": pair},
+        usual | {"id": 2**62 + 1, "writer": b"12", "box": [3, 4]},
+    ]
+    tfrecord(tf, out / "a.tfrecord", samples)
+    options = {"label_key": "target", "labels": "float", "quiet": True}
+    with pytest.raises(DatasetError, match="keep it as pair:image"):
+        shardkit.index(out, keep_columns="all", **options)
+    with pytest.raises(DatasetError, match="has the key 'author'"):
+        shardkit.index(out, keep_columns="author", **options)
+    assert "box (ints)" in str(shardkit.index(out, keep_columns="all,pair:image", **options))
+    expected = [
+        {"id": -(2**63), "writer": "007", "box": [1], "image/lens": float(np.float32(0.1)), "pair": pair},
+        {"id": 2**62 + 1, "writer": "12", "box": [3, 4], "image/lens": None, "pair": None},
+    ]
+    assert columns_of(out) == expected and shardkit.open(out)[0].label == 0.5
+    shardkit.index(out, quiet=True)
+    write(out, tmp_path / "ours")
+    assert columns_of(out) == columns_of(tmp_path / "ours") == expected
+
+
+def test_the_keys_of_json_members_are_adopted_as_columns_or_as_the_label(out):
+    inside = [{"caption": "a cat", "score": 1, "kind": "x", "size": "7"}, {"caption": "b", "score": 0.5, "kind": "y"}]
+    inside.append({"caption": "c", "score": "high"})
+    samples = [
+        {"__key__": f"k{at}", "jpg": A_JPEG, "json": json.dumps(own).encode(), "page.txt": b"3\n"}
+        for at, own in enumerate(inside)
+    ]
+    tar(out / "a.tar", samples)
+    shardkit.index(out, label_key="caption", keep_columns="all,score:float,kind:class", quiet=True)
+    assert contents(out) == [("k0", "a cat"), ("k1", "b")]
+    assert columns_of(out) == [
+        {"page.txt": 3, "score": 1.0, "kind": "x", "size": "7"},
+        {"page.txt": 3, "score": 0.5, "kind": "y", "size": None},
+    ]
+    assert "the column 'score' has 'high'" in rejects(out)[0]["detail"]
+    assert shardkit.open(out).batches(2, shuffle=False, fields="kind").peek().tolist() == [0, 1]
+    assert shardkit.verify(out, quiet=True).ok
+
+
+def test_the_offsets_of_a_tar_with_columns(tmp_path, out):
+    files = {"0.png": None, "1.png": None, "m.csv": "file,age,pair,note\n0.png,3,1.png,é\n1.png,4.5,,\n"}
+    write(lay(tmp_path, files) / "m.csv", out, format="webdataset", labels="float", keep_columns="note,pair:image")
+    shardkit.index(out)
+    with tarfile.open(out / "train-00000.tar") as archive:
+        members = [f"{one.name[11:]} {one.offset_data} {one.size} {one.name}" for one in archive]
+    assert [member.split()[0] for member in members[:4]] == ["png", "label.json", "pair.png", "json"]
+    assert (out / "__shardkit__/train-00000.idx").read_text().splitlines()[1:] == [
+        " ".join(members[:4]),
+        " ".join(members[4:]),
+    ]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections import Counter
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,3 +204,20 @@ def test_a_preview_lays_masks_over_large_raw_images(tmp_path, out):
     [source] = Page((tmp_path / "p.html").read_text()).sources
     image = shardkit.preprocess(base64.b64decode(source.partition(",")[2]))
     assert image.shape[1] < 450 and image[:, :100].max() < 16 and image[:, -100:].max(axis=2).min() > 100
+
+
+def test_columns_in_info_preview_and_verify(tmp_path, out):
+    files = {f"{at}.png": pixels(at) // 99 for at in range(3)}
+    rows = "0.png,1.5,<script>\x1b,-3,1.png,2.png\n1.png,2,b,,,\n2.png,-1,b,9,,\n"
+    manifest = lay(tmp_path, files | {"m.csv": f"file,target,<b>kind,page,pair,mask\n{rows}"}) / "m.csv"
+    write(manifest, out, labels="float", shard_size=2, keep_columns="<b>kind:class,page,pair:image,mask:mask")
+    shown = cli("info", out).stdout
+    assert "Label: -1.0 to 2.0" in shown and "Column 'page': int; -3 to 9; 1 missing" in shown and "\x1b" not in shown
+    counts = json.loads(cli("info", out, "--json").stdout)["splits"]["train"]["columns"]["<b>kind"]["frequencies"]
+    assert counts == {"<script>\x1b": 1, "b": 2}
+    page = Page(Path(shardkit.preview(out, output=tmp_path / "page.html")).read_text())
+    assert not page.tags & {"script", "b"} and {"<b>kind", "-3"} <= set(page.texts) and len(page.sources) == 5
+    index = json.loads((out / "shardkit.json").read_text())
+    index["columns"][0]["classes"].remove("b")
+    (out / "shardkit.json").write_text(json.dumps(index))
+    assert "lacks 'b'" in str(shardkit.verify(out, quiet=True))

@@ -10,7 +10,7 @@ from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_NAME, IMAGE_PATH
 from shardkit.runtime.display import excerpt, printable
 from shardkit.schema.block import Block
-from shardkit.schema.column_names import cell_name, heading_of, is_same_column, stored_name
+from shardkit.schema.column_names import cell_name, heading_of, is_same_column
 from shardkit.schema.field import Field, field_type
 from shardkit.schema.values import ValueField
 from shardkit.sources.kept_columns import KeptColumns
@@ -136,12 +136,12 @@ class _Columns:
                 raise ManifestError(f"{self.name} has several columns {name!r}. Give --keep-columns their numbers.")
         return found
 
-    def kept_as_well(self, among: list[int], named: dict[str, int]) -> dict[str, int]:
+    def kept_as_well(self, among: list[int], named: dict[str, int], asked: KeptColumns) -> dict[str, int]:
         """Return the columns with those that `all` adds. pandas saves its row numbers under no heading."""
         kept = dict(named)
         for at in among:
             heading = self.heads[at].heading
-            if (heading or not self.has_header) and kept.setdefault(stored_name(heading or str(at + 1)), at) != at:
+            if (heading or not self.has_header) and kept.setdefault(asked.name_for(heading or str(at + 1)), at) != at:
                 raise ManifestError(f"{self.name} has several columns {heading!r}. Give --keep-columns their numbers.")
         return dict(sorted(kept.items(), key=itemgetter(1)))
 
@@ -197,9 +197,10 @@ class _Columns:
             return several
         is_number = label_type is not None and issubclass(label_type, ValueField)
         if not candidates or (candidates == self.headed(headings.SCORE, candidates) and not is_number):
-            others = (
-                f" If one of {self.titles(among)} is, name it, as in {self.option('label', among[0])}." if among else ""
-            )
+            others = ""
+            if among:
+                option = self.option("label", (candidates or among)[0]) + (" --labels float" if candidates else "")
+                others = f" If one of {self.titles(among)} is, name it, as in {option}."
             raise ManifestError(
                 f"{self.name}: no column looks like the label.{others} "
                 "To store images without labels, give --labels none."
@@ -302,7 +303,7 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
     elif not labels and not parsing.kept and len(candidates := columns.label_candidates(others)) == 1:
         labels = candidates
     label, others = next(iter(labels), None), [at for at in others if at not in labels]
-    kept = columns.kept_as_well(others if parsing.kept.keeps_all else [], kept)
+    kept = columns.kept_as_well(others if parsing.kept.keeps_all else [], kept, parsing.kept)
     chosen = {"path": [path], "label": labels, "split": [] if split is None else [split]}
     description = ", ".join(
         f"the {what} in column {columns.title(own[0])}" if len(own) == 1 else f"the {what} in {columns.titles(own)}"
