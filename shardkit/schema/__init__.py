@@ -8,6 +8,7 @@ A new field type is a subclass of `values.ValueField` in a file of its own, and 
 FIELD_TYPES = {
     "text": "shardkit.schema.text:TextField",
     "class": "shardkit.schema.classes:ClassField",
+    "bool": "shardkit.schema.truths:BoolField",
     "int": "shardkit.schema.numbers:IntField",
     "float": "shardkit.schema.numbers:FloatField",
     "ints": "shardkit.schema.number_lists:IntsField",
