@@ -14,12 +14,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from bench import full_size, inspecting, parsing, reading, remote, summary, writing
+from bench import columns, full_size, inspecting, parsing, reading, remote, summary, writing
 from bench.harness import SCRIPTS, Bench, stay_on_loopback
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for module in (parsing, writing, remote, reading, inspecting, full_size)
+    for module in (parsing, writing, remote, reading, columns, inspecting, full_size)
     for suite in module.SUITES
 }
 

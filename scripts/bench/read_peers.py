@@ -23,7 +23,7 @@ def ours(method: str, **options):
     import shardkit
 
     data = shardkit.open(folder)
-    fields = ("image", "text", "label") if data.alphabet else ("image", "mask")
+    fields = ("image", "text", "label", *data.columns) if data.alphabet else ("image", "mask")
     options |= {"size": (HEIGHT, WIDTH), "channels": CHANNELS, "fields": fields}
     if method == "torch_dataset":
         samples = data.torch_dataset(**options)
