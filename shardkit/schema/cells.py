@@ -13,7 +13,6 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import json_string
 
 TEXT_MARK = "\x01"
@@ -75,9 +74,13 @@ def cell_of(value: Any) -> str:
     return "" if cell == "null" else cell
 
 
+def has_mark(text: str) -> bool:
+    return TEXT_MARK in text or UNFIT_MARK in text
+
+
 def as_typed(texts: list[str]) -> list[str]:
     """Return the cells for a table's texts, which might start with a mark by chance."""
-    if not any(any_has(texts, mark) for mark in MARKS):
+    if not has_mark("".join(texts)):
         return texts
     return [TEXT_MARK + text if text.startswith(MARKS) else text for text in texts]
 

@@ -20,6 +20,7 @@ from shardkit.schema.values import ValueField
 
 CLASS_ID = re.compile(r"0|[1-9][0-9]{0,8}")
 _ID_AS_FLOAT = re.compile(rf"({CLASS_ID.pattern})\.0+")  # as pandas writes it
+_USUAL_NAME = rf"(?![0-9]+\.0)[^\s\0{''.join(MARKS)}][^\0]*+(?<!\s)"
 
 
 def class_name(text: str) -> str:
@@ -33,6 +34,7 @@ def class_name(text: str) -> str:
 @dataclass(frozen=True)
 class NumberedNames(ValueField):
     counted_noun = "classes"
+    repeats = True
 
     names: tuple[str, ...] | None = ()  # by id; None where the values are the ids themselves
 
@@ -83,6 +85,10 @@ class ClassColumn(NumberedNames):
     @property
     def expected(self) -> str:  # type: ignore[override]
         return "class id, as its other values are" if self.names is None else "class name"
+
+    @property
+    def usual(self) -> str:  # type: ignore[override]
+        return CLASS_ID.pattern if self.names is None else _USUAL_NAME
 
     @property
     def description(self) -> str:

@@ -72,6 +72,7 @@ class LabelStats:
         self.values: set[str] = set()  # those that the index must know: characters, classes, the lengths of lists
         self.listed: Sequence[str] = ()  # the classes in the manifest's own order, where each has a column
         self.separators: dict[str, str] = {}  # what seems to be between several classes, with a cell that has it
+        self.needs_spelling = False  # some cell is not in its stored form yet
         self.empty = self.outer_spaces = 0
 
     @cached_property

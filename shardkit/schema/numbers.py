@@ -2,7 +2,10 @@
 
 import math
 import re
+from abc import abstractmethod
+from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +24,26 @@ _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9][0-9]{0,2},[0-9]{3}$)[-+]?[0-9]+,[0-9
 _EXACT_BELOW = 2**53  # in a float, every whole number is
 
 
+def parsed(cells: list[str], kind: Any, dtype: type) -> Array:
+    """Parse numbers that are spelled as in JSON, several times as fast as Python does. Raises `ValueError`."""
+    import msgspec
+
+    try:
+        return np.array(msgspec.json.decode(f"[{','.join(cells)}]", type=list[kind]), dtype)
+    except msgspec.DecodeError, OverflowError:
+        raise ValueError from None
+
+
 class NumberField(ValueField):
+    def are_usual(self, cells: list[str], whole: str) -> bool:
+        """JSON would also take spaces, and two numbers in one cell."""
+        with suppress(ValueError):
+            return not any(other in whole for other in ", \t\n\r") and self._are_exact(cells, whole)
+        return False
+
+    @abstractmethod
+    def _are_exact(self, cells: list[str], whole: str) -> bool: ...
+
     def numbers(self, sidecar: Sidecar) -> Array:
         return self.array(self.filled(sidecar))
 
@@ -30,7 +52,7 @@ class IntField(NumberField):
     type_name = "int"
     expected = "whole number of 64 bits"
     dtype = np.int64
-    usual = r"-?[1-9][0-9]{0,17}+|0"
+    usual = r"-?(?:[1-8][0-9]{0,18}+|9[0-9]{0,17}+|9(?:[01][0-9]|2[01])[0-9]{16})|0"  # up to 9.22e18
     sign = r"-?[1-9][0-9]*|0"
 
     def spell(self, cell: str) -> str:
@@ -43,11 +65,14 @@ class IntField(NumberField):
             raise ValueError
         return str(int(number))
 
+    def _are_exact(self, cells: list[str], whole: str) -> bool:
+        return "\0-0" not in whole and len(self.array(cells)) == len(cells)
+
     def value(self, cell: str) -> int:
         return int(cell)
 
     def array(self, cells: list[str]) -> Array:
-        return np.fromiter(map(int, cells), np.int64, len(cells))
+        return parsed(cells, int, np.int64)
 
 
 class FloatField(NumberField):
@@ -76,6 +101,11 @@ class FloatField(NumberField):
             raise ValueError
         return repr(number)
 
+    def _are_exact(self, cells: list[str], whole: str) -> bool:
+        sizes = np.abs(parsed(cells, float, np.float64))
+        may_be_too_small = not sizes.all() and ("e" in whole or "E" in whole or "0" * 300 in whole)
+        return bool(sizes.max(initial=0) < 1e15) and not may_be_too_small
+
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact number goes beside it as text."""
         values = Feature(self.array(block.cells[self.name]))
@@ -91,5 +121,7 @@ class FloatField(NumberField):
         return float(cell)
 
     def array(self, cells: list[str]) -> Array:
-        cells = [cell or "nan" for cell in cells] if "" in cells else cells
-        return np.fromiter(map(float, cells), np.float64, len(cells))
+        with suppress(ValueError):  # for a missing or an infinite one
+            if len(numbers := parsed(cells, float, np.float64)) == len(cells):
+                return numbers
+        return np.array([float(cell or "nan") for cell in cells])

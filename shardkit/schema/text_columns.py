@@ -8,7 +8,7 @@ import numpy as np
 from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import json_string
 from shardkit.schema.block import Block
-from shardkit.schema.cells import MARKS, TEXT_MARK, unmarked
+from shardkit.schema.cells import MARKS, TEXT_MARK, has_mark, unmarked
 from shardkit.schema.field import Batch, Feature
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField
@@ -27,6 +27,9 @@ class TextColumn(ValueField):
     dtype = np.object_
     needs_value = False
     usual = rf"[^\0{''.join(MARKS)}][^\0]*+"
+
+    def are_usual(self, cells: list[str], whole: str) -> bool:
+        return not has_mark(whole)
 
     def spell(self, cell: str) -> str:
         text = unmarked(cell)

@@ -18,11 +18,13 @@ from shardkit.schema.cells import MAX_CELL, UNFIT_MARK, cell_of, means_missing, 
 from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec
 from shardkit.schema.sidecar import Sidecar
 
+_PEEKED = 64  # cells, to see whether they repeat
+
 
 @cache
-def _finders(usual: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For cells with a NUL round each: a match if all are usual or empty, and a search for those that are not."""
-    return re.compile(rf"\0(?:(?:{usual})?\0)*+"), re.compile(rf"\0(?!(?:{usual})?\0)([^\0]++)")
+def _finder(usual: str) -> re.Pattern[str]:
+    """Return a search, among cells with a NUL round each, for those that are neither usual nor empty."""
+    return re.compile(rf"\0(?!(?:{usual})?\0)([^\0]++)")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ValueField(Field):
     dtype: ClassVar[type]  # in a batch; `np.object_` for what is no tensor
     usual: ClassVar[str] = ""  # a pattern of cells that are in their stored form already, and need no closer look
     sign: ClassVar[str] = ""  # a pattern of further cells that show this type, if it is ever taken unasked
+    repeats: ClassVar[bool] = False  # many rows have the same cell, whatever the first ones show
 
     # Parsing
 
@@ -58,11 +61,16 @@ class ValueField(Field):
 
     def _unusual(self, cells: list[str]) -> set[str]:
         """One search of all cells takes a fifth of the time of a loop."""
+        if self.repeats or len(set(cells[:_PEEKED])) < _PEEKED / 2:
+            cells = list(set(cells))
         whole = "\0".join(["", *cells, ""])
         if not self.usual or (len(whole) > MAX_CELL and max(map(len, cells)) > MAX_CELL):
             return set(cells)
-        all_usual, others = _finders(self.usual)
-        return set() if all_usual.fullmatch(whole) else set(others.findall(whole))
+        return set() if self.are_usual(cells, whole) else set(_finder(self.usual).findall(whole))
+
+    def are_usual(self, cells: list[str], whole: str) -> bool:
+        """Say so if a quicker test than the pattern shows it. `whole` has the cells with a NUL round each."""
+        return False
 
     def stored(self, cells: list[str]) -> list[str]:
         respelled = {cell: self.stored_cell(cell) or "" for cell in self._unusual(cells)}
@@ -70,7 +78,9 @@ class ValueField(Field):
 
     def parse(self, block: Block, stats: LabelStats) -> None:
         cells = block.cells[self.name]
-        if misfits := {cell for cell in self._unusual(cells) if self.stored_cell(cell) is None}:
+        unusual = self._unusual(cells)
+        stats.needs_spelling |= bool(unusual)
+        if misfits := {cell for cell in unusual if self.stored_cell(cell) is None}:
             block.reject(np.array([cell in misfits for cell in cells]), Fault.BAD_VALUE)
         if self.column is None:
             block.reject(lengths(self.stored(cells)) == 0, Fault.NO_LABEL)
@@ -79,12 +89,14 @@ class ValueField(Field):
     def note(self, cells: list[str], stats: LabelStats) -> None:
         """Add to `stats` what the index must know of some cells that fit."""
 
-    def is_shown_by(self, cells: list[str]) -> bool:
-        """Say whether each cell is missing, or plainly of this type."""
+    def is_shown_by(self, cells: list[str], stats: LabelStats) -> bool:
+        """Say whether each cell is missing, or plainly of this type. If so, note them."""
         for cell in self._unusual(cells):
+            stats.needs_spelling = True
             is_plain = re.fullmatch(self.sign, cell.strip(), re.DOTALL) or (self.is_tensor and means_missing(cell))
             if cell and (not is_plain or self.stored_cell(cell) is None):
                 return False
+        self.note(cells, stats)
         return True
 
     def explain(self, fault: Fault, cell: str) -> str | None:
@@ -111,7 +123,7 @@ class ValueField(Field):
     def present(self, block: Block) -> tuple[list[str], Array | None]:
         """Return the cells that have a value and, unless they are all, their positions."""
         cells = block.cells[self.name]
-        return (list(filter(None, cells)), np.flatnonzero(lengths(cells))) if "" in cells else (cells, None)
+        return (cells, None) if all(cells) else (list(filter(None, cells)), np.flatnonzero(lengths(cells)))
 
     def features(self, block: Block) -> dict[str, Feature]:
         cells, rows = self.present(block)
@@ -121,7 +133,7 @@ class ValueField(Field):
         return "label.json", list(map(str.encode, self.json_texts(block.cells[self.name])))
 
     def json_texts(self, cells: list[str]) -> list[str]:
-        return [cell or "null" for cell in cells] if "" in cells else cells
+        return cells if all(cells) else [cell or "null" for cell in cells]
 
     def identities(self, cells: list[str]) -> list[bytes]:
         return [str(self.value(cell)).encode() if cell else b"" for cell in cells]

@@ -21,10 +21,9 @@ class _Candidate:
         self.field, self.stats, self.has_value = field, LabelStats(place, type(field)), False
 
     def suits(self, cells: list[str]) -> bool:
-        if not self.field.is_shown_by(cells):
+        if not self.field.is_shown_by(cells, self.stats):
             return False
         self.has_value = self.has_value or any(self.field.stored(cells))
-        self.field.note(cells, self.stats)
         return True
 
 
@@ -39,6 +38,11 @@ class ColumnSurvey:
         self.candidates = {
             own.type_name: _Candidate(place, own) for own in fields if isinstance(own, ValueField) and own.sign
         }
+
+    def needs_spelling(self, field: Field) -> bool:
+        """Say whether any cell is not in the form that the column's final type stores."""
+        own = self.candidates.get(field.type_name) or (self if field.type_name == self.field.type_name else None)
+        return own is None or own.stats.needs_spelling
 
     def infer(self, cells: list[str], lists_lack_brackets: bool = False) -> None:
         lists = cells

@@ -7,7 +7,7 @@ from shardkit.dataset.index import Index
 from shardkit.errors import OutputError, UsageError
 from shardkit.runtime.display import excerpt
 from shardkit.schema.column_names import stored_name
-from shardkit.schema.field import Field, FileField
+from shardkit.schema.field import Field, FileField, Schema
 from shardkit.sources.column_reading import column_for, refuse_over_limits
 from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
@@ -90,6 +90,15 @@ def compared_columns(spool: Spool, columns: list[Field]) -> list[Field]:
     """Return the columns by which an append tells samples apart: those that all of its manifests have."""
     in_all = set.intersection(*(set(spooled.found_columns) for spooled in spool.manifests))
     return [field for field in columns if field.key in in_all]
+
+
+def unspelled(spool: Spool, schema: Schema) -> list[Field]:
+    """Return the fields with cells that the workers must bring into their stored form."""
+    fields = [schema.label] if any(spooled.stats.needs_spelling for spooled in spool.manifests) else []
+    for name, field in schema.columns.items():
+        if any(one.columns[name].needs_spelling(field) for one in spool.manifests if name in one.columns):
+            fields.append(field)
+    return fields
 
 
 def refuse_other_files(manifests: list[Manifest], columns: list[Field]) -> None:

@@ -63,7 +63,7 @@ def unpack(data: bytes, starts: Array, schema: Schema) -> tuple[dict[str, Array]
 def _frame(job: Job, block: Block) -> list[bytes]:
     """Return the records of some good rows, and give the block the numbers that they have in the dataset."""
     add_hashes(block)
-    for field in job.schema.fields:
+    for field in job.unspelled:
         block.cells[field.name] = field.stored(block.cells[field.name])
     for name, cell in job.schema.files.items():
         block.numbers[f"{name}_length"] = lengths(block.files[name])

@@ -18,7 +18,7 @@ from shardkit.sources.manifest import Manifest
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
-from shardkit.writing.columns import columns_of_run, compared_columns, known_columns, refuse_other_files
+from shardkit.writing.columns import columns_of_run, compared_columns, known_columns, refuse_other_files, unspelled
 from shardkit.writing.inheritance import refuse_unlike
 from shardkit.writing.settings import Layout, Settings
 
@@ -54,6 +54,7 @@ class Plan(NamedTuple):
     is_staged: bool  # it replaces splits, so its files wait aside until all are there
     is_copy: bool  # its samples are those of one dataset, and each stays in its split
     compared: list[Field]  # the label, and the columns by which an append tells samples apart
+    unspelled: list[Field]  # whose cells are not all in their stored form yet
     finished: list[Run]  # where the dataset holds this very run already, and nothing is left to do
 
     @property
@@ -135,7 +136,9 @@ def make_plan(
     is_copy = is_rewrite and not settings.holdout.fractions and (is_in_place or not base.splits)
     existing = start.existing or Index(schema)
     replaced = [] if settings.append else [split for split in settings.splits if split in existing.splits]
-    plan = Plan(settings, fingerprint, base, first_row, bool(replaced), is_copy, compared, finished=[])
+    plan = Plan(
+        settings, fingerprint, base, first_row, bool(replaced), is_copy, compared, unspelled(spool, schema), finished=[]
+    )
     copied = {split for one in manifests if one.dataset for split in one.dataset.destinations}
     if is_in_place and (lost := set(replaced) - copied):
         raise UsageError(
@@ -181,7 +184,7 @@ class Job:
         own = plan.settings.by_split[split]
         self.layout, self.recipe, self.is_append = own.layout, own.recipe, plan.settings.append
         self.first_row, self.is_staged = plan.first_row, plan.is_staged
-        self.compared = plan.compared
+        self.compared, self.unspelled = plan.compared, plan.unspelled
         self.first_shard = len(plan.base.shards(split))
         self.image_extension = plan.base.splits[split].image_extension if self.first_shard else own.image_extension
 
