@@ -111,3 +111,27 @@ def test_a_sample_that_cannot_be_decoded_is_named(let_through, options):
     message = r"train-00000\.tfrecord, record 2: cannot decode 'cut\.png' \(index 2\): the image is cut short"
     with pytest.raises(DatasetError, match=message):
         list(shardkit.open(old).batches(4, **options))
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "webdataset"])
+def test_version_2_has_its_columns_and_labels(format, out):
+    folder = Path(__file__).parent / "released/v2" / format
+    expected = {"writer": "007", "kind": "b", "id": 2**63 - 1, "score": 0.1, "ok": True, "box": [1, -2], "curve": [0.5]}
+    expected |= {"tags": ["y", "x"], "meta": {"a": [1, None]}}
+    write(folder / "columns", out)
+    for location in folder / "columns", out:
+        full, bare = sorted(shardkit.open(location), key=lambda sample: sample.row)
+        assert expected.items() <= full.columns.items() and set(bare.columns.values()) == {None}
+        [batch] = shardkit.open(location).batches(1, skip_missing=True)
+        assert np.array_equal(batch["pair"][0], pixels(1, 8, 16, 3))
+        assert np.array_equal(batch["mask"][0], pixels(0, 8, 12) // 100)
+    assert contents(folder / "float") == [("0.jpg", 50.89), ("1.png", 3)]
+    assert contents(folder / "multilabel") == [("0.jpg", [0, 1]), ("1.png", [1])]
+    assert all(shardkit.verify(one, quiet=True).ok for one in folder.iterdir())
+
+
+def test_version_1_takes_columns_by_relabelling(folder, tmp_path, out):
+    scores = lay(tmp_path, {"scores.csv": "path,score\n1.jpg,0.5\n"}) / "scores.csv"
+    write(shutil.copytree(folder / "mask", out), out, relabel=scores, keep_columns="score", overwrite=True)
+    assert {sample.path: sample.columns["score"] for sample in shardkit.open(out)} == {"0.jpg": None, "1.jpg": 0.5}
+    assert [sample.mask for sample in shardkit.open(out)] == [sample.mask for sample in shardkit.open(folder / "mask")]

@@ -46,6 +46,15 @@ def test_buckets_in_and_out_and_errors_from_the_cluster(cluster, corpus, place, 
         shard_files(out).items() <= {name.removeprefix("out/"): data for name, data in bucket.files().items()}.items()
     )
 
+    table = [
+        ("file", "text\tscore\tkind\tpair"),
+        *((path, f"a\t{at},5\tk{at % 3}\t{rows[0][0]}") for at, (path, _) in enumerate(rows)),
+    ]
+    given = {"root": corpus.root, "keep_columns": "score:float,kind:class,pair:image"}
+    write(corpus.listing(tmp_path / "table.txt", table), tmp_path / "far", cluster=address, **given)
+    write(tmp_path / "table.txt", tmp_path / "near", **given)
+    assert tree(tmp_path / "far") == tree(tmp_path / "near")
+
     monkeypatch.setattr("shardkit.runtime.cluster.__version__", "0.0.0")
     with pytest.raises(WorkerError, match=r"the driver 0\.0\.0"):
         write(manifest, tmp_path / "other", **options)

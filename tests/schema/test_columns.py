@@ -16,6 +16,8 @@ from hypothesis import given, settings, strategies as st
 import shardkit
 from helpers import encoded, lay, pixels, rejects, run, write
 from shardkit.errors import ManifestError, UsageError
+from shardkit.schema.block import Block
+from shardkit.schema.field import LabelStats, new_column
 
 ROWS = 6
 texts = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=6)
@@ -26,6 +28,7 @@ floats = st.floats(allow_nan=False, allow_subnormal=False)  # TensorFlow's threa
 VALUES = {
     "text": texts,
     "class": names,
+    "bool": st.booleans(),
     "int": ints,
     "float": floats,
     "ints": st.lists(ints, max_size=3),
@@ -190,6 +193,8 @@ def put(images, tmp_path, out):
 @pytest.mark.parametrize(
     ("cells", "kind", "values"),
     [
+        (["True", "false", "NA"], "bool", [True, False, None]),
+        (["1", "0"], "int", [1, 0]),
         (["1", "-20", ""], "int", [1, -20, None]),
         (["1", "NA", " 3"], "int", [1, None, 3]),
         (["9223372036854775807", "1"], "int", [2**63 - 1, 1]),
@@ -234,6 +239,8 @@ def test_values_that_know_their_types_keep_them(images, tmp_path, out, save):
 @pytest.mark.parametrize(
     ("kind", "cell", "value"),
     [
+        ("bool", "No", False),
+        ("int", "-0", 0),
         ("int", "007", 7),
         ("int", "3.0", 3),
         ("int", "1e3", 1000),
@@ -263,6 +270,7 @@ def test_a_given_type_takes_other_spellings(put, out, kind, cell, value):
         *(("int", cell) for cell in ["3.5", "9223372036854775808", "1.23457E+17", "1_000", "١", "x", "1e9999"]),
         *(("float", cell) for cell in ["9007199254740993", "1e400", "1e-400", "1,234", "0x10", "1 2"]),
         *(("ints", cell) for cell in ["[1, 2.5]", "[1, null]", "[[1]]", "1,,2", "[1, 2, ..., 9]"]),
+        ("bool", "2"),
         ("floats", "[1, x]"),
         *(("multilabel", cell) for cell in ["[1.5, [2]]", "['a' 'b']", '{"a": 1}']),
         *(("json", cell) for cell in ["{'a': 1}", '"\\ud800"', "[" * 200 + "]" * 200, "[" * 100_000]),
@@ -451,3 +459,14 @@ def test_stock_tensorflow_reads_every_type(tf, images, tmp_path, out):
         "pair": [*(encoded(pixels(at, 8, 8), "PNG") for at in (1, 2, 3)), b""],
     }
     assert all(tf.train.Example.FromString(record).features.feature["image/text"] for record in records.numpy())
+
+
+@pytest.mark.parametrize("kind", ["int", "float"])
+@given(st.lists(st.from_regex(r"\A[-+ ]?[0-9]{0,20}([.,][0-9]{0,3})?(e-?[0-9]{1,3})?\Z"), min_size=1, max_size=3))
+def test_the_quick_check_of_numbers_agrees_with_the_close_one(kind, cells):
+    field, block = new_column("x", kind), Block.of(["a"] * len(cells), [""] * len(cells), range(len(cells)))
+    block.cells[field.name] = cells
+    field.parse(block, LabelStats("", type(field)))
+    close = list(map(field.stored_cell, cells))
+    assert (block.faults > 0).tolist() == [cell is None for cell in close]
+    assert field.identities(field.stored(cells)) == field.identities([cell or "" for cell in close])
