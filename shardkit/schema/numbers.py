@@ -21,6 +21,7 @@ _DECIMAL = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eE][-+]?[0-9]{1,4
 _INFINITE = re.compile(rf"(?i)([-+]?)(?:inf|infinity|{INFINITY})")
 # As in 50,89. In 1,234 the comma could separate thousands.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9][0-9]{0,2},[0-9]{3}$)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.000")  # 45.000 could be 45 or 45000
 _EXACT_BELOW = 2**53  # in a float, every whole number is
 
 
@@ -61,7 +62,7 @@ class IntField(NumberField):
         number = Decimal(text if _DECIMAL.fullmatch(text) else "0.5")
         # A spreadsheet saves a long id as 1.23457E+17, and pandas as a float. Its last digits are lost by then.
         has_lost_digits = not text.lstrip("+-").isdigit() and abs(number) >= _EXACT_BELOW
-        if number != int(number) or not -(2**63) <= number < 2**63 or has_lost_digits:
+        if number != int(number) or not -(2**63) <= number < 2**63 or has_lost_digits or _THOUSANDS.fullmatch(text):
             raise ValueError
         return str(int(number))
 

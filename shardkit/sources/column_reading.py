@@ -12,6 +12,7 @@ from shardkit.schema.column_names import MAX_COLUMNS, MAX_FILE_COLUMNS, MAX_NAME
 from shardkit.schema.field import Field, FileField, LabelStats, new_column, settled
 from shardkit.schema.values import ValueField
 from shardkit.sources.kept_columns import KeptColumns
+from shardkit.sources.number_marks import NumberDoubts
 
 
 class _Candidate:
@@ -34,6 +35,7 @@ class ColumnSurvey:
         self.field, self.is_known = known or new_column(name, "text"), known is not None
         self.stats, self.is_typed = LabelStats(place, type(self.field)), is_typed
         self.has_other_than_text = False  # in JSON or Parquet
+        self.doubts = NumberDoubts(place, name)
         fields = () if known else (new_column(name, type_name) for type_name in FIELD_TYPES)
         self.candidates = {
             own.type_name: _Candidate(place, own) for own in fields if isinstance(own, ValueField) and own.sign
@@ -54,6 +56,22 @@ class ColumnSurvey:
         if self.is_typed and not self.has_other_than_text:
             self.has_other_than_text = any(cell and cell[0] != TEXT_MARK for cell in cells)
 
+    def note(self, cells: list[str], has_decimal_commas: bool) -> None:
+        could_be_float = "float" in self.candidates
+        self.infer(cells)
+        if could_be_float and not self.is_typed:
+            self.doubts.note_first(cells)
+            if "float" not in self.candidates:
+                self.doubts.note_odd(cells)
+            elif has_decimal_commas:
+                self.doubts.note_points(cells)
+
+    def conclude(self) -> list[str]:
+        """Refuse a type that is in doubt, and return the remarks on it."""
+        if "float" in self.candidates:
+            self.doubts.refuse_thousands()
+        return [] if self.candidates else self.doubts.remarks
+
 
 def surveys_of(
     place: str, names: Sequence[str], kept: KeptColumns, known: Mapping[str, Field], is_typed: bool
@@ -69,13 +87,13 @@ def surveys_of(
     return surveys
 
 
-def survey_block(surveys: Iterable[ColumnSurvey], block: Block) -> None:
+def survey_block(surveys: Iterable[ColumnSurvey], block: Block, has_decimal_commas: bool) -> None:
     """Reject the rows with a value that does not fit. The others tell the types that are not known."""
     for survey in surveys:
         survey.field.parse(block, survey.stats)
     for survey in surveys:
         if not survey.is_known:
-            survey.infer(block.good_cells(survey.field.name))
+            survey.note(block.good_cells(survey.field.name), has_decimal_commas)
 
 
 def column_for(name: str, surveys: list[ColumnSurvey], stored: Field | None) -> Field:

@@ -16,6 +16,7 @@ from shardkit.schema.field import Field, LabelStats, explained
 from shardkit.sources.charsets import Lexicon
 from shardkit.sources.column_reading import survey_block, surveys_of
 from shardkit.sources.manifest import Manifest
+from shardkit.sources.number_marks import with_decimal_points
 from shardkit.sources.roots import count_present
 from shardkit.sources.separators import join_characters
 from shardkit.sources.sniffing import Description, LabelOptions, sniff
@@ -119,6 +120,8 @@ class ManifestReader:
             elif self._stream.cells_are == "as typed" and (field.column or field.empty_cell):
                 cells = as_typed(block.cells[field.name]) if field.column else block.cells[field.name]
                 block.cells[field.name] = [cell or field.empty_cell for cell in cells] if field.empty_cell else cells
+            if self._stream.has_decimal_commas:
+                block.cells[field.name] = with_decimal_points(field, block.cells[field.name])
 
     def _note_titles(self) -> None:
         titles = sorted(self._stream.titles.items())
@@ -151,7 +154,7 @@ class ManifestReader:
                 self._refuse_unused_splits()
                 self._spell_out(block)
                 self._complete(block)
-                survey_block(self.columns.values(), block)
+                survey_block(self.columns.values(), block, self._stream.has_decimal_commas)
                 self._field.parse(block, self.stats)
                 found = _count_numbers(block) if could_be_ids else None
                 could_be_ids, numbers = found is not None, numbers + (found or 0)
@@ -174,6 +177,8 @@ class ManifestReader:
         if self.titles:
             self._note_titles()
         self.remarks += self._stream.remarks
+        for survey in self.columns.values():
+            self.remarks += survey.conclude()
         if self.stats.empty:
             self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")
         if self.stats.outer_spaces:

@@ -227,6 +227,41 @@ def test_a_type_comes_from_all_rows(put, out, cells, kind, values):
     assert repr(stored(out)["x"]) == repr(values)
 
 
+def with_semicolons(folder, cells):
+    rows = "".join(f"{row}.png;a;{cell}\n" for row, cell in enumerate(cells))
+    return lay(folder, {"m.csv": f"file;text;x\n{rows}"}) / "m.csv"
+
+
+def test_a_point_that_could_separate_thousands_is_refused(images, tmp_path, out):
+    manifest = with_semicolons(tmp_path, ["1.200", "3", "45.000"])
+    with pytest.raises(ManifestError, match=r"'1.200'.*thousands.*x:float"):
+        write(manifest, out, root=images, keep_columns="x")
+    write(manifest, out, root=images, keep_columns="x:float")
+    assert stored(out) == {"x": [1.2, 3.0, 45.0]}
+    write(manifest, tmp_path / "ints", root=images, keep_columns="x:int", max_bad=2)
+    assert stored(tmp_path / "ints") == {"x": [3]}
+    write(with_semicolons(tmp_path, ["1.200", "0.125"]), tmp_path / "sure", root=images, keep_columns="x")
+    assert stored(tmp_path / "sure") == {"x": [1.2, 0.125]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "odd", "numbers"),
+    [
+        (["3", "1,234", "0,98"], "1,234", [3.0, 1.234, 0.98]),
+        (["3", "#DIV/0!", "0.5"], "#DIV/0!", [3.0, 0.5]),
+        (["3", "007", "+49"], None, [3.0, 7.0, 49.0]),
+        (["3", "moss", "fern"], None, [3.0]),
+    ],
+)
+def test_numbers_that_are_kept_as_text_get_a_remark(images, tmp_path, out, cells, odd, numbers):
+    manifest = with_semicolons(tmp_path, cells)
+    [source] = write(manifest, out, root=images, keep_columns="x").manifests
+    assert stored(out) == {"x": cells}
+    assert [f"since {odd!r}" in remark for remark in source.remarks if "x:float" in remark] == [True] * bool(odd)
+    write(manifest, tmp_path / "floats", root=images, keep_columns="x:float", max_bad=2)
+    assert stored(tmp_path / "floats") == {"x": numbers}
+
+
 @pytest.mark.parametrize("save", [save_json_lines, save_json, save_parquet])
 def test_values_that_know_their_types_keep_them(images, tmp_path, out, save):
     columns = {"code": ["7", ""], "count": [7, None], "tags": [["a"], []], "ratio": [1.0, 0.1]}
@@ -371,6 +406,8 @@ def test_a_kept_column_still_names_the_splits_and_pages_are_still_refused(images
     [
         ("file,target\n0.png,50.89\n1.png,-3\n", {"labels": "float"}, [50.89, -3.0], None),
         ("file;score\n0.png;50,89\n", {"labels": "float"}, [50.89], None),
+        ("file;score\n0.png;50,891\n", {"labels": "float"}, [50.891], None),
+        ("file;x;y\n0.png;1,250;2\n", {"labels": "floats"}, [[1.25, 2.0]], None),
         ('{"file": "0.png", "age": 50.89}', {"labels": "float"}, [50.89], None),
         ("0.png 0.5 2\n1.png 1 3\n", {"labels": "floats"}, [[0.5, 2.0], [1.0, 3.0]], None),
         ("file,x,y,w,h\n0.png,1,2,3,4.5\n", {"labels": "floats"}, [[1.0, 2.0, 3.0, 4.5]], None),

@@ -30,4 +30,5 @@ class RowStream(NamedTuple):
     label_classes: Sequence[str] = ()  # where the label has a column for each
     has_labels: bool = True
     cells_are: str = "as typed"  # as in a table; or "values", as in JSON; or "stored", as in a dataset
+    has_decimal_commas: bool = False  # it may have them, as a table with semicolons does
     unused_splits: Sequence[str] = ()  # keys of splits that the first records lack; added as the blocks meet them

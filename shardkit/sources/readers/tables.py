@@ -145,4 +145,4 @@ def sniff(file: TextFile, head: Head, separator: str, parsing: Parsing) -> RowSt
         pieces = whole_cells(file.lines(start)) if is_quoted else file.lines(start)
         blocks = (table.parse(piece, is_quoted) for piece in pieces)
     stream = choice.stream(dialect, f"{SEPARATORS[separator]}-separated", blocks)
-    return stream._replace(remarks=remarks, titles=titles)
+    return stream._replace(remarks=remarks, titles=titles, has_decimal_commas=separator == ";")

@@ -1,0 +1,73 @@
+"""Numbers as spreadsheets save them: with decimal commas, with marks between thousands, or with a stray word.
+
+A spreadsheet separates cells by semicolons where the comma is the decimal mark. There `1,234` has a fraction, and
+`1.234` may have none.
+"""
+
+import re
+
+from shardkit.errors import ManifestError
+from shardkit.runtime.display import excerpt
+from shardkit.schema.cells import means_missing
+from shardkit.schema.field import Field
+from shardkit.schema.number_lists import FloatsField
+from shardkit.schema.numbers import FloatField
+
+_WITH_COMMA = re.compile(r"\s*([-+]?[0-9]+),([0-9]+)\s*")
+_QUOTED_WITH_COMMA = re.compile(f'(?<="){_WITH_COMMA.pattern}(?=")')
+_MAYBE_THOUSANDS = re.compile(r"\s*-?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
+_LIKE_A_NUMBER = re.compile(r"[-−(]?\d[\d\s',]*(?:\.[\d,]+)?[-)%]?")
+
+
+def with_decimal_points(field: Field, cells: list[str]) -> list[str]:
+    """Return the cells of a table with semicolons, with points in those that are known to be floats."""
+    if isinstance(field, FloatField):
+        return [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in cells]
+    if isinstance(field, FloatsField):  # a label from several columns has each number in quotes
+        return [_QUOTED_WITH_COMMA.sub(r"\1.\2", cell) for cell in cells]
+    return cells
+
+
+class NumberDoubts:
+    """What a table's column with no given type has that could be read in another way."""
+
+    def __init__(self, place: str, name: str) -> None:
+        self._place, self._name = place, name
+        self._maybe_thousands, self._has_sure_point = "", False
+        self._looks_like_numbers: bool | None = None
+        self._odd_cell = ""
+
+    def note_points(self, cells: list[str]) -> None:
+        """Look at more cells of a table with semicolons, which are all numbers so far."""
+        if not self._has_sure_point and (with_point := [cell for cell in cells if "." in cell]):
+            self._maybe_thousands = self._maybe_thousands or with_point[0]
+            self._has_sure_point = not all(map(_MAYBE_THOUSANDS.fullmatch, with_point))
+
+    def refuse_thousands(self) -> None:
+        if self._maybe_thousands and not self._has_sure_point:
+            raise ManifestError(
+                f"{self._place}: in {excerpt(self._maybe_thousands)}, in the column {excerpt(self._name)}, the point "
+                f"could separate thousands. If it does not, give {self._name}:float in --keep-columns. If it does, "
+                f"save the numbers without it, or keep them as typed with {self._name}:text."
+            )
+
+    def note_first(self, cells: list[str]) -> None:
+        if self._looks_like_numbers is None and (filled := [cell for cell in cells if not means_missing(cell)][:100]):
+            numbers = [cell for cell in filled if _LIKE_A_NUMBER.fullmatch(cell.strip())]
+            self._looks_like_numbers = 2 * len(numbers) > len(filled)
+
+    def note_odd(self, cells: list[str]) -> None:
+        """Look at the cells that have shown that the column is no float. Ids such as 007 are nothing odd."""
+        if self._looks_like_numbers:
+            plain = re.compile(rf"\+?[0-9]+|{FloatField.sign}")
+            odd = (cell for cell in map(str.strip, cells) if not (plain.fullmatch(cell) or means_missing(cell)))
+            self._odd_cell = next(odd, "")
+
+    @property
+    def remarks(self) -> list[str]:
+        if not self._odd_cell:
+            return []
+        return [
+            f"the column {excerpt(self._name)} is kept as text, since {excerpt(self._odd_cell)} is no plain number; "
+            f"{self._name}:float in --keep-columns reads decimal commas, and rejects the rows with no number"
+        ]
