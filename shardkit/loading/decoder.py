@@ -329,7 +329,8 @@ class Decoder:
     ) -> list[Any]:
         for field in fields:
             sample[field.key] = field.value(cell) if (cell := cells[field.name][at]) else None
-        return [sample[field.key] for field in fields]
+        values = (sample[field.key] for field in fields)
+        return [list(value) if type(value) is list else value for value in values]
 
     def _take_value(self, field: ValueField, returned: Any, given: Any, cells: list[str], at: int) -> None:
         """Put what a transform has made of a field into the cells, if the batch has that field."""

@@ -167,6 +167,7 @@ class Sampler:
             "seed": order.seed,
             "width_buckets": [options.size[0], options.max_width or 0] if own.widths and options.size else [],
             "weights": order.weights and list(order.weights),
+            "skip_missing": sorted(self._view.skipped_for) or None,
         }
 
     def state(self, epoch: int, step: int) -> dict[str, Any]:

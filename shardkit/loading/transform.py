@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,19 @@ def checked_image(result: Any, channels: int, dtype: Any, files: list[str]) -> A
 
 
 def is_same_value(returned: Any, given: Any) -> bool:
-    """Say whether a transform has left a column's value alone. It may have changed a list in place."""
-    return returned is given and not isinstance(given, list | dict)
+    """Say whether a transform has left a column's value alone. It may have changed a list in place.
+
+    `given` is a shallow copy, if it is a list.
+    """
+    if type(given) is not list:
+        return returned is given and not isinstance(given, dict)
+    is_flat = not {list, dict} & set(map(type, given))
+    return (
+        is_flat
+        and type(returned) is list
+        and len(returned) == len(given)
+        and all(map(is_, returned, given, strict=True))
+    )
 
 
 def added_value(value: Any) -> Any:

@@ -59,6 +59,7 @@ class View:
         # Whether much of it is stored as the manifests list it, which may be class by class.
         self.is_in_manifest_order = False
         self.columns = list(filter(options.has_in_batch, mixture.schema.columns.values()))  # that a batch has
+        self.skipped_for: set[str] = set()  # the columns whose missing values have left samples out
         self._load(options)
         if self.limits.left_out or self.limits.stripped:
             logger.warning("shardkit: %s", self._summary())
@@ -84,6 +85,7 @@ class View:
             if options.skip_missing:
                 usable = usable[has_value[usable]]
                 self.limits.left_out += Counter(missing=len(lacking))
+                self.skipped_for.add(field.key)
             elif len(lacking) and field.needs_value and not options.transform:  # which may fill it in
                 raise UsageError(field.lacked_by(excerpt(sidecar.cells("path")[lacking[0]])))
         return usable

@@ -13,7 +13,8 @@ from shardkit.errors import LabelError
 from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
-from shardkit.schema.cells import MARKS, unmarked
+from shardkit.schema.cells import MARKS, means_missing, unmarked
+from shardkit.schema.classes import refuse_two_spellings
 from shardkit.schema.field import Feature, Field, LabelStats, Spec, with_new_ids
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField
@@ -23,12 +24,16 @@ _ID_AS_FLOAT = re.compile(rf"({CLASS_ID.pattern})\.0+")  # as pandas writes it
 _USUAL_NAME = rf"(?![0-9]+\.0)[^\s\0{''.join(MARKS)}][^\0]*+(?<!\s)"
 
 
+def without_zero_fraction(text: str) -> str:
+    return found[1] if (found := _ID_AS_FLOAT.fullmatch(text)) else text
+
+
 def class_name(text: str) -> str:
     """Return a class as it is stored."""
     name = text.strip()
     if name.startswith(MARKS):
         raise ValueError
-    return found[1] if (found := _ID_AS_FLOAT.fullmatch(name)) else name
+    return without_zero_fraction(name)
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,9 @@ class ClassColumn(NumberedNames):
 
     def spell(self, cell: str) -> str:
         name = class_name(unmarked(cell))
-        if name and self.names is None and not CLASS_ID.fullmatch(name):
+        if self.names is None and means_missing(name):
+            return ""
+        if self.names is None and not CLASS_ID.fullmatch(name):
             raise ValueError
         return name
 
@@ -105,10 +112,17 @@ class ClassColumn(NumberedNames):
 
     @classmethod
     def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
-        if stored:
-            return cls(names=None if stored.classes is None else ())
-        values = {value for one in stats for value in one.values}
-        return cls(names=None if values and all(map(CLASS_ID.fullmatch, values)) else ())
+        values = {value for one in stats for value in one.values if not means_missing(value)}
+        are_ids = bool(values) and all(map(CLASS_ID.fullmatch, values))
+        if (stored and stored.classes is None) or (not stored and are_ids):
+            return cls(names=None)
+        refuse_two_spellings(stats, (stored and stored.classes) or [], "keep the column as text")
+        return cls()
+
+    def note(self, cells: list[str], stats: LabelStats) -> None:
+        """Among ids, NA is a missing value."""
+        super().note(cells, stats)
+        stats.needs_spelling = stats.needs_spelling or any(map(means_missing, set(cells) - {""}))
 
     def features(self, block: Block) -> dict[str, Feature]:
         cells, rows = self.present(block)

@@ -34,7 +34,7 @@ def _are_ids(values: set[str]) -> bool:
     return not names
 
 
-def _refuse_two_spellings(stats: list[LabelStats], stored: list[str]) -> None:
+def refuse_two_spellings(stats: list[LabelStats], stored: list[str], advice: str) -> None:
     """Refuse a new class that differs from another only as `Red_Fox` does from `red fox`."""
 
     def plain(name: str) -> str:
@@ -49,7 +49,7 @@ def _refuse_two_spellings(stats: list[LabelStats], stored: list[str]) -> None:
                 owner = "the dataset has" if other in stored else "there is also"
                 raise ManifestError(
                     f"{one.manifest} has the class {excerpt(name)}, and {owner} {excerpt(other)}. Spell them alike "
-                    "or, if they are two classes, give --labels class-names."
+                    f"or, if they are two classes, {advice}."
                 )
 
 
@@ -106,7 +106,7 @@ class ClassField(Field):
 
     @classmethod
     def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
-        _refuse_two_spellings(stats, (stored and stored.classes) or [])
+        refuse_two_spellings(stats, (stored and stored.classes) or [], "give --labels class-names")
         if stored is None or stored.classes is None:
             are_names = any(one.are_names for one in stats)
             are_names = are_names or not _are_ids({value for one in stats for value in one.values})

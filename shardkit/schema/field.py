@@ -71,6 +71,7 @@ class LabelStats:
         self.is_typed = is_typed  # they come from a manifest, whose spelling can still be mended
         self.values: set[str] = set()  # those that the index must know: characters, classes, the lengths of lists
         self.listed: Sequence[str] = ()  # the classes in the manifest's own order, where each has a column
+        self.headings: Sequence[str] = ()  # of a label's numbers, where each has a column
         self.separators: dict[str, str] = {}  # what seems to be between several classes, with a cell that has it
         self.needs_spelling = False  # some cell is not in its stored form yet
         self.empty = self.outer_spaces = 0

@@ -1,5 +1,7 @@
 """The field type `json`: any value that JSON can spell. A batch has its text."""
 
+import sys
+
 import numpy as np
 
 from shardkit.runtime.display import json_string
@@ -21,6 +23,8 @@ class JsonField(ValueField):
             return json_string(cell[1:])
         text = as_json(JSON.decode(cell))
         text.encode()  # which refuses half a surrogate pair
+        if len(text) > sys.int_info.default_max_str_digits:
+            self.value(text)  # which refuses a number with more digits
         return "" if text == "null" else text
 
     def features(self, block: Block) -> dict[str, Feature]:

@@ -22,6 +22,7 @@ from shardkit.schema.sidecar import Sidecar
 
 _SEPARATORS = "|;,"
 _MOST_IDS = 100_000
+_FLAGS = {"-1", "0", "1"}
 
 
 def _is_bracketed(text: str) -> bool:
@@ -55,7 +56,7 @@ class MultilabelField(NumberedNames):
     """A stored cell is a JSON list of names."""
 
     type_name = "multilabel"
-    expected = "list of classes"
+    expected = "list of the classes that apply (a 0 or a 1 for each class is of the type ints)"
     dtype = np.float32
     takes_several = takes_flags = True
     empty_cell = "[]"
@@ -70,7 +71,10 @@ class MultilabelField(NumberedNames):
             items = text.split(separator) if separator and (separator != " " or are_ids) else [text]
         if any(isinstance(item, bool) or not isinstance(item, str | int) for item in items):
             raise ValueError
-        stored = as_json(list(dict.fromkeys(filter(None, (class_name(str(item)) for item in items)))))
+        names = list(filter(None, (class_name(str(item)) for item in items)))
+        if set(names) <= _FLAGS and len(set(names)) < len(names):
+            raise ValueError
+        stored = as_json(list(dict.fromkeys(names)))
         stored.encode()  # which refuses half a surrogate pair
         return stored
 
@@ -133,8 +137,11 @@ class MultilabelField(NumberedNames):
 def _refuse_unclear(stats: LabelStats, stored: Field | None) -> None:
     """A space is part of a name only where something else separates the classes, or the dataset has that name."""
     seen = dict(stats.separators)
-    if len(seen) > 1 or seen.get(" ") in ((stored and stored.classes) or ()):
+    new = [name for name in stats.values.difference((stored and stored.classes) or ()) if " " in name]
+    if len(seen) > 1 or not new:
         seen.pop(" ", None)
+    elif " " in seen:
+        seen[" "] = min(new)
     if len(seen) > 1 or " " in seen:
         examples = " and ".join(map(excerpt, list(seen.values())[:2]))
         raise ManifestError(

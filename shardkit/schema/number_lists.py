@@ -8,14 +8,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from shardkit.errors import ManifestError
 from shardkit.runtime.arrays import Array
+from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.cells import JSON, cell_of, means_missing, unmarked
-from shardkit.schema.field import Batch, Feature, LabelStats, Spec
+from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec
 from shardkit.schema.numbers import FloatField, IntField
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField, padded
 
+_MAYBE_DECIMAL_COMMAS = re.compile(r"(?=.*,)-?[0-9]++(?:,[0-9]++)?(?: ++-?[0-9]++(?:,[0-9]++)?)++")  # as in 1,5 2,5
 _BETWEEN = re.compile(r"\s*[,;|]\s*|\s+")
 
 
@@ -46,13 +49,29 @@ class ListField(ValueField):
 
     # The least and the greatest length, which decide the shape of a batch. None until there is a list.
     extent: tuple[int, int] | None = None
+    headings: tuple[str, ...] = ()  # of the numbers, where each came from a column of its own
 
     @classmethod
     def from_index(cls, keys: Mapping[str, Any]) -> Self:
-        return cls(extent=tuple(keys["lengths"]) if keys["lengths"] else None)
+        return cls(extent=tuple(keys["lengths"]) if keys["lengths"] else None, headings=tuple(keys.get("headings", ())))
 
     def to_index(self) -> dict[str, Any]:
-        return {"lengths": self.extent}
+        return {"lengths": self.extent} | ({"headings": self.headings} if self.headings else {})
+
+    @classmethod
+    def for_labels(cls, stats: list[LabelStats], stored: Field | None) -> Self:
+        """Refuse columns that would put a number in another's place."""
+        first = stored.headings if isinstance(stored, ListField) else ()
+        for one in stats:
+            first = first or tuple(one.headings)
+            earlier, own = (list(map(str.casefold, headings)) for headings in (first, one.headings))
+            is_moved = any(name != other and name in earlier for name, other in zip(own, earlier, strict=False))
+            if own and (is_moved or len(own) != len(earlier)):
+                raise ManifestError(
+                    f"{one.manifest} has the label in {excerpt(','.join(one.headings))}, and the other samples in "
+                    f"{excerpt(','.join(first))}. Name those columns, in that order, with --label-column."
+                )
+        return cls(headings=first)
 
     def spell(self, cell: str) -> str:
         if means_missing(text := unmarked(cell).strip()):
@@ -134,6 +153,11 @@ class FloatsField(ListField):
     item = FloatField()
     usual = _list_of(FloatField.usual)
     sign = r'(?!.*[\[\s,]-?(?:0[0-9]|[0-9]{16,}[\]\s,]))\[[^"\[]*\]'  # with no 007, and no long id
+
+    def spell(self, cell: str) -> str:
+        if _MAYBE_DECIMAL_COMMAS.fullmatch(unmarked(cell).strip()):
+            raise ValueError
+        return super().spell(cell)
 
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact numbers go beside them as JSON."""

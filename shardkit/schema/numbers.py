@@ -12,7 +12,7 @@ import numpy as np
 from shardkit.runtime.arrays import Array
 from shardkit.schema.block import Block
 from shardkit.schema.cells import INFINITY, means_missing, unmarked
-from shardkit.schema.field import Feature
+from shardkit.schema.field import Feature, LabelStats
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField
 
@@ -22,7 +22,15 @@ _INFINITE = re.compile(rf"(?i)([-+]?)(?:inf|infinity|{INFINITY})")
 # As in 50,89. In 1,234 the comma could separate thousands.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9][0-9]{0,2},[0-9]{3}$)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.000")  # 45.000 could be 45 or 45000
+_MOST_DIGITS = 17  # that it takes to spell a float
+_LONG = re.compile(rf"(?<![0-9.])(?=[0.]*+(?:\.?[0-9]){{{_MOST_DIGITS + 1}}})[0-9.]++(?:[eE][-+]?[0-9]++)?")
 _EXACT_BELOW = 2**53  # in a float, every whole number is
+
+
+def _keeps_digits(text: str) -> bool:
+    number = Decimal(text)
+    digits = len("".join(map(str, number.as_tuple().digits)).rstrip("0"))
+    return digits <= _MOST_DIGITS or number == Decimal(f"{float(text):.{digits - 1}e}")
 
 
 def parsed(cells: list[str], kind: Any, dtype: type) -> Array:
@@ -80,7 +88,7 @@ class FloatField(NumberField):
     """A stored cell keeps the digits that were typed."""
 
     type_name = "float"
-    expected = "number that a float of 64 bits holds"
+    expected = "plain number that a float of 64 bits holds"
     dtype = np.float64
     usual = r"-?(?:0|[1-9][0-9]{0,14}+)(?:\.[0-9]{1,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+"
     # A whole number of 16 digits or more is an id.
@@ -106,6 +114,14 @@ class FloatField(NumberField):
         sizes = np.abs(parsed(cells, float, np.float64))
         may_be_too_small = not sizes.all() and ("e" in whole or "E" in whole or "0" * 300 in whole)
         return bool(sizes.max(initial=0) < 1e15) and not may_be_too_small
+
+    def is_shown_by(self, cells: list[str], stats: LabelStats) -> bool:
+        """A number with more digits than a float has is no plain one, unless it is a float that is spelled out."""
+        if not super().is_shown_by(cells, stats):
+            return False
+        return max(map(len, cells), default=0) <= _MOST_DIGITS or all(
+            map(_keeps_digits, _LONG.findall(" ".join(cells)))
+        )
 
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact number goes beside it as text."""

@@ -33,7 +33,7 @@ class ColumnSurvey:
 
     def __init__(self, place: str, name: str, known: Field | None, is_typed: bool) -> None:
         self.field, self.is_known = known or new_column(name, "text"), known is not None
-        self.stats, self.is_typed = LabelStats(place, type(self.field)), is_typed
+        self.stats, self.is_typed = LabelStats(place, type(self.field), is_typed=True), is_typed
         self.has_other_than_text = False  # in JSON or Parquet
         self.doubts = NumberDoubts(place, name)
         fields = () if known else (new_column(name, type_name) for type_name in FIELD_TYPES)

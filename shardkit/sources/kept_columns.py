@@ -13,7 +13,7 @@ KeepColumns = str | Sequence[str | int] | Mapping[str, str | None] | None
 
 def _pairs(given: KeepColumns) -> Iterable[tuple[str, str | None]]:
     if isinstance(given, Mapping):
-        yield from given.items()
+        yield from ((name, getattr(own, "__name__", own)) for name, own in given.items())  # as for int and float
         return
     # In a list, a name may hold commas.
     for piece in map(str, given) if isinstance(given, list | tuple) else str(given).split(","):
@@ -32,6 +32,8 @@ class KeptColumns(NamedTuple):
     def parse(cls, given: KeepColumns, may_lack: bool = False) -> KeptColumns:
         if given is None or given == "none":
             return cls(may_lack=may_lack, is_given=given is not None)
+        if isinstance(given, bool):
+            raise UsageError(f"keep_columns takes names, 'all' or 'none'; got {given}")
         types: dict[str, str | None] = {}
         keeps_all = False
         for heading, type_name in _pairs(given):

@@ -87,7 +87,7 @@ class Manifest:
         if not self.parsing.kept.may_lack:
             raise ManifestError(
                 f"{self.name} has no column {excerpt(heading_of(column))}, which the dataset is to have. {reading}"
-                "To leave its values missing in these rows, give --allow-missing-columns."
+                "Check its spelling or, to leave its values missing in these rows, give --allow-missing-columns."
             )
 
     def _other_names(self) -> Iterator[str]:

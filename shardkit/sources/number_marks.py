@@ -7,25 +7,37 @@ A spreadsheet separates cells by semicolons where the comma is the decimal mark.
 import re
 
 from shardkit.errors import ManifestError
+from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt
-from shardkit.schema.cells import means_missing
+from shardkit.schema.cells import UNFIT_MARK, means_missing
 from shardkit.schema.field import Field
 from shardkit.schema.number_lists import FloatsField
-from shardkit.schema.numbers import FloatField
+from shardkit.schema.numbers import FloatField, NumberField
 
-_WITH_COMMA = re.compile(r"\s*([-+]?[0-9]+),([0-9]+)\s*")
+_WITH_COMMA = re.compile(r"\s*[-+]?(?:[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3})+),[0-9]+\s*")
 _QUOTED_WITH_COMMA = re.compile(f'(?<="){_WITH_COMMA.pattern}(?=")')
 _MAYBE_THOUSANDS = re.compile(r"\s*-?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
-_LIKE_A_NUMBER = re.compile(r"[-−(]?\d[\d\s',]*(?:\.[\d,]+)?[-)%]?")
+_LIKE_A_NUMBER = re.compile(r"[-−(]?\d(?:[\d',]|\s\d{3})*(?:\.[\d,]+)?[-)%]?")
+
+
+def _with_point(cell: str) -> str:
+    if _WITH_COMMA.fullmatch(cell):
+        return cell.replace(".", "").replace(",", ".")
+    return f"{UNFIT_MARK}{cell} beside decimal commas" if _MAYBE_THOUSANDS.fullmatch(cell) else cell
+
+
+def _list_with_points(cell: str) -> str:
+    """A label from several columns has each number in quotes."""
+    if _WITH_COMMA.fullmatch(cell):
+        return f"{UNFIT_MARK}{cell}, as either one number or two"
+    return _QUOTED_WITH_COMMA.sub(lambda found: _with_point(found[0]), cell)
 
 
 def with_decimal_points(field: Field, cells: list[str]) -> list[str]:
-    """Return the cells of a table with semicolons, with points in those that are known to be floats."""
-    if isinstance(field, FloatField):
-        return [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in cells]
-    if isinstance(field, FloatsField):  # a label from several columns has each number in quotes
-        return [_QUOTED_WITH_COMMA.sub(r"\1.\2", cell) for cell in cells]
-    return cells
+    """Return the cells of a table with semicolons, with points in those that are known to be numbers."""
+    if isinstance(field, NumberField) and any_has(cells, ","):
+        return list(map(_with_point, cells))
+    return list(map(_list_with_points, cells)) if isinstance(field, FloatsField) else cells
 
 
 class NumberDoubts:

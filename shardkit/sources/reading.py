@@ -69,6 +69,7 @@ class ManifestReader:
             stream.label_classes,
             self.stats.are_names or bool(stream.label_classes),
         )
+        self.stats.headings, self.label_heading = stream.label_numbers, stream.label_heading
         self.remarks = list(self.description.remarks)
         self.name, self.has_values, self.found_columns = manifest.name, stream.cells_are == "values", stream.columns
         kept = manifest.parsing.kept
@@ -179,7 +180,7 @@ class ManifestReader:
         self.remarks += self._stream.remarks
         for survey in self.columns.values():
             self.remarks += survey.conclude()
-        if self.stats.empty:
+        if self.stats.empty and self.description.label_kind != "none":
             self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")
         if self.stats.outer_spaces:
             spaces = counted(self.stats.outer_spaces, "space")

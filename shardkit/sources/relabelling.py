@@ -1,10 +1,13 @@
 """Let a dataset that is a run's source take new labels and columns from a list."""
 
+import shlex
 from dataclasses import replace
 
 from shardkit.errors import UsageError
-from shardkit.runtime.display import remark
-from shardkit.schema.field import FileField
+from shardkit.runtime.display import excerpt, printable, remark
+from shardkit.schema.column_names import is_same_column
+from shardkit.schema.field import FileField, Schema
+from shardkit.schema.values import ValueField
 from shardkit.sources.fixes import Fixes
 from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
@@ -12,6 +15,23 @@ from shardkit.sources.options import Parsing
 from shardkit.sources.reading import ManifestReader
 from shardkit.sources.sniffing import LabelOptions
 from shardkit.storage import Location
+
+
+def _refuse_other_than_labels(reader: ManifestReader, parsing: Parsing, schema: Schema) -> None:
+    """A model's results, or new values for a column, must not take the labels' place."""
+    heading, own_type = reader.label_heading, reader.description.field_type
+    is_column = heading.lower().startswith("pred") or any(is_same_column(name, heading) for name in schema.columns)
+    as_column = f"To store it beside them, give --keep-columns {printable(shlex.quote(heading or 'NUMBER'))}"
+    if issubclass(own_type, ValueField) and own_type is not type(schema.label):
+        raise UsageError(
+            f"{reader.name} has {own_type.type_name}, and the labels are {schema.label.description}. {as_column}, and "
+            "neither --labels nor --label-column."
+        )
+    if is_column and parsing.label_column is None:
+        raise UsageError(
+            f"{reader.name}: cannot tell whether {excerpt(heading)} has new labels. If so, give --label-column "
+            f"{printable(shlex.quote(heading))}. {as_column}."
+        )
 
 
 def relabel(
@@ -32,6 +52,7 @@ def relabel(
     reader, root = ManifestReader(fixes, options), None if parsing.root is None else str(fixes.root)
     fields = [survey.field for survey in reader.columns.values()]
     if reader.description.label_kind != "none":
+        _refuse_other_than_labels(reader, parsing, dataset.index.schema)
         fields.append(label)
     if not fields or any(isinstance(field, FileField) for field in fields):
         raise UsageError(

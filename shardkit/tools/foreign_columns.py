@@ -33,7 +33,7 @@ def _survey(store: Store, name: str, keys: SampleKeys, kept: KeptColumns) -> dic
             given = kept.types.get(column)
             known = new_column(column, given) if given else None
             survey = surveys.setdefault(key, ColumnSurvey(name, column, known, is_typed=not batch[0][0].key))
-            cells = [own.cell(key) for _, own in batch]
+            cells = [own.cell(key) for _, own in batch if not own.is_damaged]
             if not given and any(cell.startswith(UNFIT_MARK) for cell in cells):
                 raise DatasetError(
                     f"{store.locate(name)}: {excerpt(key)} holds bytes that are no text. If they are files, keep it "

@@ -1,17 +1,18 @@
 """Which columns a run keeps, and how they join those that the dataset has."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
 from shardkit.dataset.index import Index
 from shardkit.errors import OutputError, UsageError
-from shardkit.runtime.display import excerpt
+from shardkit.runtime.display import excerpt, printable
 from shardkit.schema.column_names import stored_name
 from shardkit.schema.field import Field, FileField, Schema
 from shardkit.sources.column_reading import column_for, refuse_over_limits
 from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, SpooledManifest
 
 
 def known_columns(stored: Index | None, manifests: list[Manifest], kept: KeptColumns) -> dict[str, Field]:
@@ -78,18 +79,19 @@ def columns_of_run(spool: Spool, stored: Index | None, known: Mapping[str, Field
     if lacked or added:
         differences = [f"the dataset has {_listed(lacked)}"] if lacked else []
         differences += [f"this run has {_listed(added)}"] if added else []
+        names_before = printable(shlex.quote(",".join(before) or "none"))
         raise OutputError(
-            f"all samples of a dataset have the same columns, but only {', and only '.join(differences)}. Leave "
-            "--keep-columns out to get the dataset's. To add a column to its samples, give it as the source with "
-            "--relabel FILE --keep-columns NAME."
+            f"all samples of a dataset have the same columns, but only {', and only '.join(differences)}. Give "
+            f"--keep-columns {names_before} to get the dataset's. To add a column, give the dataset with all of its "
+            "splits as the source, and --relabel FILE --keep-columns NAME."
         )
     return [fields[name] for name in before]
 
 
-def compared_columns(spool: Spool, columns: list[Field]) -> list[Field]:
-    """Return the columns by which an append tells samples apart: those that all of its manifests have."""
-    in_all = set.intersection(*(set(spooled.found_columns) for spooled in spool.manifests))
-    return [field for field in columns if field.key in in_all]
+def compared_fields(manifests: list[SpooledManifest], schema: Schema) -> list[Field]:
+    """Return the fields by which an append tells samples apart: the label, and the columns that all manifests have."""
+    in_all = set.intersection(*(set(spooled.found_columns) for spooled in manifests))
+    return [schema.label, *(field for name, field in schema.columns.items() if name in in_all)]
 
 
 def unspelled(spool: Spool, schema: Schema) -> list[Field]:

@@ -80,7 +80,7 @@ class Comparison:
             self.overlaps.append(Overlap(other, *self._rows_with(split, shared), split))
 
     def _note_conflict(self, split: str, twice: Array) -> None:
-        if not len(twice):
+        if not len(twice) or self._index.schema.pictures:  # an image may be in many pairs
             return
         shards, schema = self._contents(split).by_shard(), self._index.schema
         ranked = sorted_together(_ranked_labels(twice, sidecar, forms[0], schema) for sidecar, forms in shards)

@@ -140,24 +140,28 @@ def _refuse_incomparable(settings: Settings, kept: Index) -> None:
                 )
 
 
-def _refuse_to_part_groups(settings: Settings, kept: Index, existing: Index) -> None:
+def _refuse_to_part_groups(kept: Index, existing: Index) -> None:
     """A split that is written anew knows nothing of the groups that stay on another side."""
-    for name, own in kept.splits.items():
+    for name, own in existing.splits.items():
         runs = existing.runs_of(own.drawn_from or "")
         by = runs and runs[-1].settings.get("holdout_by")
-        if by and own.drawn_from in settings.splits and not settings.append:
+        replaced = [side for side in (name, own.drawn_from) if side not in kept.splits]
+        if by and len(replaced) == 1:
             raise UsageError(
-                f"split '{name}' is held out by {by}, and this would replace '{own.drawn_from}' alone. Give --holdout "
-                f"and --holdout-by again, or write to another folder."
+                f"split '{name}' is held out by {by}, and this would replace '{replaced[0]}' alone. Write both with "
+                "--holdout and --holdout-by, or write to another folder."
             )
 
 
-def refuse_unlike(settings: Settings, kept: Index, existing: Index, manifests: list[Manifest]) -> None:
+def refuse_unlike(
+    settings: Settings, kept: Index, existing: Index, manifests: list[Manifest], is_in_place: bool
+) -> None:
     """Refuse samples that differ in form from those that they join."""
     is_copy = all(one.dataset for one in manifests)  # whose masks hold their classes already
     if not is_copy:
         _refuse_incomparable(settings, kept)
-        _refuse_to_part_groups(settings, kept, existing)
+    if not is_in_place:
+        _refuse_to_part_groups(kept, existing)
     for split, own in settings.by_split.items():
         runs, now = kept.runs_of(split), own.describe()
         # A new split must number its classes as the others do.

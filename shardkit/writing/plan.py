@@ -18,7 +18,7 @@ from shardkit.sources.manifest import Manifest
 from shardkit.sources.spool import Spool
 from shardkit.storage import PRIVATE
 from shardkit.storage.lease import Lease
-from shardkit.writing.columns import columns_of_run, compared_columns, known_columns, refuse_other_files, unspelled
+from shardkit.writing.columns import columns_of_run, compared_fields, known_columns, refuse_other_files, unspelled
 from shardkit.writing.inheritance import refuse_unlike
 from shardkit.writing.settings import Layout, Settings
 
@@ -73,8 +73,8 @@ def _label(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Fie
     label = first.field_type.for_labels(stats, stored)
     if stored and stored.description != label.description:
         raise OutputError(
-            f"the dataset's other splits are labelled with {stored.description}, and this run with "
-            f"{label.description}. Give the same --labels, or write to another folder."
+            f"the dataset is labelled with {stored.description}, and this run with {label.description}. Give the same "
+            "--labels, or write from manifests to another folder."
         )
     grown = settled(stats, stored)
     # The reader has rejected such rows, unless it expected the run to replace all splits, and the charset with them.
@@ -121,13 +121,14 @@ def make_plan(
     label = _label(start.label, [one.stats for one in spool.manifests], extend_charset)
     columns = columns_of_run(spool, start.kept, start.columns(manifests[0].parsing.kept))
     refuse_other_files(manifests, columns)
-    schema, compared = Schema([label, *columns]), [label, *compared_columns(spool, columns)]
+    schema = Schema([label, *columns])
+    compared = compared_fields(spool.manifests, schema)
     if len({field.key for field in schema.fields}) < len(schema.fields):
         raise UsageError(f"the label is called {label.key!r} already. Keep that column as column_{label.key}.")
     for own in settings.by_split.values():
         next(iter(schema.overlays), label).check_recipe(own.recipe, is_in_place)
     if start.kept and start.existing:
-        refuse_unlike(settings, start.kept, start.existing, manifests)
+        refuse_unlike(settings, start.kept, start.existing, manifests, is_in_place)
     base = replace(start.kept, schema=schema) if start.kept else Index(schema)
     fingerprint = _fingerprint(settings, spool, start, row_splits, schema)
     is_rewrite = len(manifests) == 1 and bool(manifests[0].dataset) and not settings.append

@@ -1,5 +1,6 @@
 """Which split each row of a run goes to, and which rows a dataset has at the same address already."""
 
+import shlex
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,14 @@ from google_crc32c import value as crc32c
 from shardkit.dataset.paths import Roots
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import Array, among, repeated, scramble
-from shardkit.runtime.display import excerpt
+from shardkit.runtime.display import excerpt, printable
 from shardkit.schema.block import Block
 from shardkit.schema.cells import unmarked
+from shardkit.schema.field import Field
 from shardkit.sources.destinations import UNWANTED
 from shardkit.sources.spool import Spool
 from shardkit.storage import Store
+from shardkit.writing.columns import compared_fields
 from shardkit.writing.groups import Groups
 from shardkit.writing.plan import Plan
 from shardkit.writing.stored import Addressed, StoredAddresses
@@ -38,28 +41,30 @@ class SplitAssigner:
         self._spool, self._plan, self._roots = spool, plan, Roots(spool.roots)
         self._numbers = np.where(row_splits == UNWANTED, np.uint8(_LEFT_OUT), row_splits)  # of each row's split
         self.skipped = 0  # rows that are stored already
-        self._groups = Groups(plan, out, plan.settings.holdout.by) if plan.settings.holdout.by else None
-        if plan.settings.holdout.fractions or plan.adds_to_splits or spool.has_filtered:
-            # An append skips what any split has, or a grown manifest would bring held-out rows back.
-            self._go_through_rows(StoredAddresses(out, plan.base, plan.compared) if plan.adds_to_splits else None)
+        self._groups = Groups.of(plan, out)
+        if plan.settings.holdout.fractions or plan.adds_to_splits or spool.has_filtered or self._groups:
+            self._go_through_rows(out)
         self.splits = []
         for number, split in enumerate(plan.settings.splits):
             is_chosen, filtered = self._numbers == number, np.count_nonzero(self._numbers == number + _LEFT_OUT)
             self.splits.append(SplitRows(split, is_chosen, int(np.count_nonzero(is_chosen)), int(filtered)))
         self.count = sum(rows.count for rows in self.splits)
         if self._groups:
-            self._groups.refuse_empty({rows.split: rows.count for rows in self.splits})
+            self._groups.conclude(spool, {rows.split: rows.count for rows in self.splits})
 
     @property
     def is_chosen(self) -> Array:
         """Whether each row is for any split."""
         return self._numbers < _LEFT_OUT
 
-    def _addressed(self, block: Block) -> Addressed:
-        return Addressed(block, block.numbers["row"], self._roots, self._plan.compared)
+    def _addressed(self, block: Block, fields: list[Field]) -> Addressed:
+        return Addressed(block, block.numbers["row"], self._roots, fields)
 
-    def _go_through_rows(self, stored: StoredAddresses | None) -> None:
-        spool, holdout = self._spool, self._plan.settings.holdout
+    def _go_through_rows(self, out: Store) -> None:
+        plan, spool, holdout = self._plan, self._spool, self._plan.settings.holdout
+        # An append skips what any split has, or a grown manifest would bring held-out rows back.
+        compared = [compared_fields([one], plan.base.schema) for one in spool.manifests]
+        stored = StoredAddresses(out, plan.base, compared[0]) if plan.adds_to_splits else None
         told_by_query = self._told_by_query(stored) if holdout.fractions and spool.has_queries else None
         for manifest, block in spool.sweep():
             first = block.numbers["position"][0]
@@ -69,14 +74,18 @@ class SplitAssigner:
             is_wanted = numbers < _LEFT_OUT
             is_left_out = is_wanted & (block.faults == Fault.FILTERED)
             if stored:
+                if stored.fields != compared[manifest]:
+                    stored = StoredAddresses(out, plan.base, compared[manifest])
                 is_left_out |= self._is_stored(stored, block, is_wanted, spool.manifests[manifest].manifest.name)
             numbers[is_left_out] += _LEFT_OUT
+            if self._groups:
+                self._groups.note(block, numbers)
 
     def _told_by_query(self, stored: StoredAddresses | None) -> Array:
         """Return the shown addresses that come with several queries, which are then ids and no signatures."""
         pairs = list(stored.queried) if stored else []
         for _, block in self._spool.sweep():
-            own = self._addressed(block)
+            own = self._addressed(block, [])
             pairs.append(np.c_[own.shown, own.queries][own.queries > 0])
         return repeated(np.unique(np.concatenate(pairs), axis=0)[:, 0])
 
@@ -99,12 +108,12 @@ class SplitAssigner:
         paths = self._roots.relative(block.numbers["row"], block.paths)
         keys = np.fromiter(map(crc32c, map(str.encode, paths)), np.uint64)
         if told_by_query is not None and len(told_by_query):
-            own = self._addressed(block)
+            own = self._addressed(block, [])
             keys ^= np.where(among(own.shown, told_by_query), own.queries, 0)
         return keys
 
     def _is_stored(self, stored: StoredAddresses, block: Block, is_wanted: Array, manifest: str) -> Array:
-        own = self._addressed(block)
+        own = self._addressed(block, stored.fields)
         is_known = is_wanted & (block.faults == 0) & among(own.addresses, stored.addresses)
         if self._spool.has_queries:
             # Where samples differ only in what passes for a signature, the address tells nothing, and the images will.
@@ -114,11 +123,12 @@ class SplitAssigner:
             at = int(is_relabelled.argmax())
             field, cell = stored.difference(own, at)
             where = f" in {field.title}" if field.column else ""
+            option = f" --keep-columns {printable(shlex.quote(field.column))}" if field.column else ""
             raise OutputError(
                 f"{manifest}, line {block.lines[at]}: {own.paths[at]} is stored as "
                 f"{excerpt(unmarked(cell))}{where}, and here it is {excerpt(unmarked(own.cells[field][at]))}. "
                 "Nothing was added. If the stored value is right, mend the list or the options for its labels. "
-                "If not, first write the dataset onto itself with --relabel FILE --overwrite."
+                f"If not, first write the dataset onto itself with --relabel FILE{option} --overwrite."
             )
         self.skipped += int(is_stored.sum())
         return is_stored

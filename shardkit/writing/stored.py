@@ -40,7 +40,7 @@ class StoredAddresses:
 
     def __init__(self, store: Store, index: Index, fields: list[Field]) -> None:
         self._shards, self._roots = ShardReader.of(store, index, *index.splits), Roots(index.roots)
-        self._fields = fields
+        self.fields = fields
         self.addresses, self.with_values = (np.empty(len(self._shards), np.uint64) for _ in range(2))
         self.queried = [np.empty((0, 2), np.uint64)]  # `shown` and `queries` of the samples that have a query
         for start, own in zip(self._shards.starts, self._by_shard(), strict=False):
@@ -52,8 +52,8 @@ class StoredAddresses:
 
     def _by_shard(self) -> Iterator[Addressed]:
         for sidecar in self._shards.sidecars():
-            block = sidecar.block(Schema(self._fields))
-            yield Addressed(block, block.lines, self._roots, self._fields)
+            block = sidecar.block(Schema(self.fields))
+            yield Addressed(block, block.lines, self._roots, self.fields)
 
     @cached_property
     def repeated(self) -> Array:
@@ -63,7 +63,7 @@ class StoredAddresses:
         """Return a field in which a row differs from the sample at its address, and that sample's cell."""
         for own in self._by_shard():
             for at in np.flatnonzero(own.addresses == rows.addresses[row]):
-                field = next(one for one in self._fields if own.values[one][at] != rows.values[one][row])
+                field = next(one for one in self.fields if own.values[one][at] != rows.values[one][row])
                 return field, own.cells[field][at]
         raise AssertionError("the address is stored")
 

@@ -88,6 +88,23 @@ def test_a_transform_sees_and_changes_columns(data):
             data.batches(3, shuffle=False, transform=transform).peek()
 
 
+def test_a_state_knows_which_columns_left_samples_out(data):
+    by_score, by_page = (data.batches(3, fields=name, skip_missing=True) for name in ("score", "page"))
+    by_score.load_state_dict(by_score.state_dict())
+    with pytest.raises(UsageError, match="skip_missing"):
+        by_page.load_state_dict(by_score.state_dict())
+
+
+def test_a_transform_may_change_a_number_in_place(data):
+    def change(sample, rng):
+        if sample["index"] == 2:
+            sample["ids"][0] = 9
+        return sample
+
+    batch = data.batches(4, shuffle=False, fields="ids", transform=change).peek()
+    assert batch.tolist() == [[0, 0, 0], [0, 0, 0], [9, 1, 0], [0, 1, 2]]
+
+
 def test_a_transform_moves_the_points_that_are_the_label(tmp_path):
     data = written(tmp_path, {"label": lambda at: [at, 0.5]}, labels="floats")
 

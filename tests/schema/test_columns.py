@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import tempfile
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +200,7 @@ def put(images, tmp_path, out):
         (["1", "NA", " 3"], "int", [1, None, 3]),
         (["9223372036854775807", "1"], "int", [2**63 - 1, 1]),
         (["1", "0.5", "1e-3", ".5", "-inf", "nan"], "float", [1.0, 0.5, 0.001, 0.5, -math.inf, None]),
+        (["1.000000000000000056e-01", "0.2500000000000000000000"], "float", [0.1, 0.25]),
         (["[1, 2]", "[]", "[3 4 5]"], "ints", [[1, 2], [], [3, 4, 5]]),
         (["[1, 2]", "[0.5]"], "floats", [[1.0, 2.0], [0.5]]),
         (['{"a": [1, null]}', '["b"]'], "json", [{"a": [1, None]}, ["b"]]),
@@ -209,6 +211,7 @@ def put(images, tmp_path, out):
                 ["+49", "1"],
                 ["18446744073709551615", "1"],
                 ["9007199254740993", "0.5"],
+                ["0.12345678901234567890123", "0.5"],
                 ["NA", "NA"],
                 ["NA", "EU"],
                 ["1,234", "5"],
@@ -303,6 +306,9 @@ def test_a_given_type_takes_other_spellings(put, out, kind, cell, value):
     ("kind", "cell"),
     [
         *(("int", cell) for cell in ["3.5", "9223372036854775808", "1.23457E+17", "1_000", "١", "x", "1e9999"]),
+        *(("multilabel", cell) for cell in ["[0, 1, 0, 1]", "0 1 1"]),
+        ("floats", "1,5 2,5"),
+        ("json", "9" * 5000),
         *(("float", cell) for cell in ["9007199254740993", "1e400", "1e-400", "1,234", "0x10", "1 2"]),
         *(("ints", cell) for cell in ["[1, 2.5]", "[1, null]", "[[1]]", "1,,2", "[1, 2, ..., 9]"]),
         ("bool", "2"),
@@ -320,11 +326,65 @@ def test_a_value_that_does_not_fit_is_a_reject_that_names_it(put, out, kind, cel
 
 def test_values_that_no_column_holds(images, tmp_path, out):
     save_parquet(tmp_path / "m", {"x": ["a", "a", "a\0b", "y" * 1_000_001, "a"], "y": [None] * 4 + [b"\xff"]}, {})
-    assert write(tmp_path / "m", out, root=images, keep_columns="all", max_bad=3).written == 2
-    nul, long, binary = (one["detail"] for one in rejects(out))
-    assert (
-        "'x' has a" in nul and "limit of 1,000,000 characters" in long and "'y' has a value of the type bytes" in binary
-    )
+    with pytest.raises(ManifestError, match="'y' has a value of the type bytes, which no column can hold"):
+        write(tmp_path / "m", out, root=images, keep_columns="all")
+    assert write(tmp_path / "m", out, root=images, keep_columns="x", max_bad=2).written == 3
+    nul, long = (one["detail"] for one in rejects(out))
+    assert "'x' has a" in nul and "limit of 1,000,000 characters" in long
+
+
+def test_parquet_keeps_nanoseconds_and_decimals_but_not_the_index_of_pandas(images, tmp_path, out):
+    when = pyarrow.array([1577934245123456789], pyarrow.timestamp("ns"))
+    columns = {"when": when, "price": [Decimal("12345678901234567.89")], "__index_level_0__": [5]}
+    pyarrow.parquet.write_table(pyarrow.table({"file": ["0.png"], "text": ["a"]} | columns), tmp_path / "m")
+    assert write(tmp_path / "m", out, root=images, keep_columns="all").columns == {"when": "text", "price": "json"}
+    assert '{"when": "2020-01-02 03:04:05.123456789", "price": 12345678901234567.89}' in run("ls", out)[1]
+
+
+def test_a_class_column_knows_missing_ids_and_two_spellings(put, out):
+    with pytest.raises(ManifestError, match=r"'en'.*'EN'.*keep the column as text"):
+        put(["en", "EN"], "x:class")
+    put(["10", "NA", "2"], "x:class")
+    assert stored(out) == {"x": [10, None, 2]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "values"),
+    [
+        ("int", ["2,0", "2,5"], [2]),
+        ("float", ["12,5", "1.234", "1.234,5"], [12.5, 1234.5]),
+        ("floats", ["3,25", "1,2,3", "1,5 2,5"], [[1.0, 2.0, 3.0]]),
+    ],
+)
+def test_a_table_with_semicolons_rejects_the_numbers_with_two_readings(images, tmp_path, out, kind, cells, values):
+    write(with_semicolons(tmp_path, cells), out, root=images, keep_columns=f"x:{kind}", max_bad=2)
+    assert stored(out) == {"x": values}
+
+
+def test_a_labels_numbers_keep_their_places(images, tmp_path, out):
+    files = {"a.csv": "file,x,y\n0.png,1,2\n1.png,,NA\n", "b.csv": "file,Y,X\n2.png,4,3\n"}
+    first, second = (lay(tmp_path, files) / name for name in files)
+    options = {"root": images, "labels": "floats"}
+    with pytest.raises(ManifestError, match="'Y,X', and the other samples in 'x,y'"):
+        write([first, second], out, **options)
+    assert write(first, out, **options).reasons == {"no_label": 1}
+    with pytest.raises(ManifestError, match="in that order, with --label-column"):
+        write(second, out, append=True, **options)
+    write(second, out, append=True, label_column="x,y", **options)
+    assert [sample.label for sample in shardkit.open(out)] == [[1.0, 2.0], [3.0, 4.0]]
+
+
+def test_a_known_class_with_a_space_excuses_no_other(images, tmp_path, out):
+    lay(tmp_path, {"a.csv": "file,tags\n0.png,red fox|c\n", "b.csv": "file,tags\n1.png,red fox\n2.png,c fern\n"})
+    write(tmp_path / "a.csv", out, root=images, labels="multilabel")
+    with pytest.raises(ManifestError, match="what separates the classes in 'c fern'"):
+        write(tmp_path / "b.csv", out, root=images, labels="multilabel", append=True)
+
+
+def test_numbered_headings_head_a_pair(images, tmp_path, out):
+    lay(tmp_path, {"m.csv": "img1,img2,same\n0.png,1.png,1\n0.png,2.png,0\n"})
+    report = write(tmp_path / "m.csv", out, root=images, labels="bool", keep_columns="img2:image")
+    assert (report.written, report.columns, report.has_warnings) == (2, {"img2": "image"}, False)
 
 
 @pytest.mark.parametrize("cells", [["haze primary", "water"], ["a;b", "c,d"]])
@@ -419,6 +479,8 @@ def test_a_kept_column_still_names_the_splits_and_pages_are_still_refused(images
             [[0, 1], []],
             ["moss", "fern", "reed"],
         ),
+        ("file,moss\n0.png,1\n1.png,0\n", {"labels": "multilabel"}, [[0], []], ["moss"]),
+        ("file,Bald,Male\n0.png,-1,1\n1.png,-1,-1\n", {"labels": "multilabel"}, [[1], []], ["Bald", "Male"]),
         ("file,moss,fern\n0.png,0,1\n1.png,1.0,0.0\n", {"labels": "class"}, [1, 0], ["moss", "fern"]),
         ('{"file": "0.png", "moss": false, "fern": true}', {"labels": "multilabel"}, [[1]], ["moss", "fern"]),
         ('{"file": "0.png", "tags": ["b c", "a"]}', {"labels": "multilabel"}, [[1, 0]], ["a", "b c"]),

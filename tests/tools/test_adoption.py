@@ -269,6 +269,21 @@ def test_the_keys_of_json_members_are_adopted_as_columns_or_as_the_label(out):
     assert shardkit.verify(out, quiet=True).ok
 
 
+def test_an_empty_json_member_is_no_column_and_a_damaged_one_is_a_reject(out):
+    members = [b'{"a": 1}', b"{}", b'{"a": 2']
+    samples = [{"__key__": f"k{at}", "jpg": A_JPEG, "txt": b"x", "json": own} for at, own in enumerate(members)]
+    tar(out / "a.tar", samples)
+    shardkit.index(out, keep_columns="all", quiet=True)
+    assert columns_of(out) == [{"a": 1}, {"a": None}] and "damaged .json" in rejects(out)[0]["detail"]
+
+
+def test_a_float_is_adopted_from_the_exact_text_beside_it(tf, out):
+    usual = {"image/encoded": A_JPEG, "image/text": b"a"}
+    tfrecord(tf, out / "a.tfrecord", [usual | {"x": 0.6431, "x/text": b"0.6431", "y": 0.5, "y/text": b"half"}])
+    shardkit.index(out, keep_columns="all", quiet=True)
+    assert columns_of(out) == [{"x": 0.6431, "y": 0.5}]
+
+
 def test_the_offsets_of_a_tar_with_columns(tmp_path, out):
     files = {"0.png": None, "1.png": None, "m.csv": "file,age,pair,note\n0.png,3,1.png,é\n1.png,4.5,,\n"}
     write(lay(tmp_path, files) / "m.csv", out, format="webdataset", labels="float", keep_columns="note,pair:image")

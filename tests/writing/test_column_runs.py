@@ -77,7 +77,7 @@ def test_scores_are_stored_by_path_and_later_rows_lack_them(put, corpus, tmp_pat
     assert (column(out, "loss"), column(out, "writer")[3]) == ([None, 2.0, None, 0.5], "003")
     record = {"path": corpus.rows[0][0], "label": "new", "Writer": "12", "note": "7"}
     lay(tmp_path, {"fixes.jsonl": json.dumps(record)})
-    write(out, out, relabel=tmp_path / "fixes.jsonl", keep_columns="all", overwrite=True)
+    write(out, out, relabel=tmp_path / "fixes.jsonl", keep_columns="all", label_column="label", overwrite=True)
     assert shardkit.open(out).columns == {"writer": "text", "loss": "float", "note": "text"}
     assert (contents(out)[0][1], column(out, "writer")[:2], column(out, "note")[:2]) == (
         "new",
@@ -92,6 +92,35 @@ def test_scores_are_stored_by_path_and_later_rows_lack_them(put, corpus, tmp_pat
         put(range(1, 6), USUAL, append=True)
     assert put(range(1, 6), USUAL, append=True, allow_missing_columns=True).written == 2
     assert column(out, "loss") == [None, 2.0, None, 0.5, None, None]
+
+
+@pytest.mark.parametrize(
+    ("heading", "options"),
+    [
+        ("prediction", {}),
+        ("Writer", {}),
+        ("category", {"keep_columns": "all"}),
+        ("loss", {"labels": "float", "label_column": "loss"}),
+    ],
+)
+def test_no_guess_replaces_the_labels(put, corpus, tmp_path, out, heading, options):
+    put(range(2), USUAL, keep_columns="writer")
+    fixes = lay(tmp_path, {"f.csv": f"path,{heading}\n{corpus.rows[0][0]},1.5\n"}) / "f.csv"
+    with pytest.raises((ManifestError, UsageError), match=f"beside them, give --keep-columns (all,)?{heading}"):
+        write(out, out, relabel=fixes, overwrite=True, **options)
+    code, printed = run("write", out, out, "--relabel", fixes, "--keep-columns", heading, "--overwrite")
+    assert (code, [label for _, label in contents(out)]) == (0, ["w0", "w1"]) and "empty label" not in printed
+
+
+def test_an_append_compares_each_manifest_by_the_columns_that_it_has(put, corpus, tmp_path, out):
+    put(range(2), {"score": str}, keep_columns="score")
+    records = "\n".join(json.dumps({"file": corpus.rows[at][0], "text": f"w{at}"}) for at in range(3))
+    lay(tmp_path, {"lacks.jsonl": records, "other.csv": f"file,text,score\n{corpus.rows[1][0]},w1,2\n"})
+    options = {"root": corpus.root, "append": True, "allow_missing_columns": True}
+    with pytest.raises(OutputError, match=r"stored as '1' in the column 'score'.*FILE --keep-columns score"):
+        write([tmp_path / "lacks.jsonl", tmp_path / "other.csv"], out, **options)
+    assert write(tmp_path / "lacks.jsonl", out, **options).written == 1
+    assert column(out, "score") == [0, 1, None]
 
 
 def test_a_copy_keeps_drops_or_converts_columns(put, tmp_path, out):
@@ -182,6 +211,49 @@ def test_what_would_part_a_group_is_refused(put, corpus, tmp_path, out):
         put(range(60), USUAL, to=tmp_path / "refused", holdout_by="writer")
     with pytest.raises(UsageError, match="no value of the column 'writer' was drawn"):
         put(range(60), {"writer": lambda at: "ada"}, to=tmp_path / "refused", holdout="val=30%", holdout_by="writer")
+
+
+def test_no_later_run_puts_a_group_on_two_sides(put, tmp_path, out):
+    columns = {"writer": lambda at: f"{at % 10:0{1 + at // 10 % 2}}"}  # 1 and 01 are two writers
+    put(range(60), columns, holdout="val=40%", holdout_by="writer")
+    put(range(60, 90), columns, to=tmp_path / "other", keep_columns="writer")
+    before = shard_files(out)
+    with pytest.raises(UsageError, match="would replace 'val' alone"):
+        put(range(60, 90), columns, split="val", keep_columns="writer", overwrite=True)
+    with pytest.raises(UsageError, match="would replace 'train' alone"):
+        write(tmp_path / "other", out, overwrite=True)
+    with pytest.raises(UsageError, match="would be in both 'val' and 'train'"):
+        put(range(60, 90), columns, split="val", append=True)
+    with pytest.raises(UsageError, match=r"would be in both.*--ignore-splits"):
+        put(
+            range(60, 80),
+            {"writer": lambda at: f"new{at // 2}", "split": lambda at: ["train", "val"][at % 2]},
+            append=True,
+        )
+    with pytest.raises(UsageError, match="would be in both"):
+        write(out, tmp_path / "ints", keep_columns="writer:int")
+    assert shard_files(out) == before
+    held_out = min(writers(out)["val"])
+    assert put([60], {"writer": lambda at: held_out}, split="val", append=True).splits == {"val": 1}
+    write(out, out, only_split="val", resize="8x8", overwrite=True)
+    assert are_apart(writers(out))
+
+
+def test_other_spellings_of_a_value_are_its_group(put, out):
+    put(range(20), {"writer": lambda at: at // 2 if at % 2 else f"w{at}"}, holdout="val=50%", holdout_by="writer")
+    first = writers(out)
+    put(range(20, 40), {"writer": lambda at: f"{at // 2 - 10}.0" if at % 2 else f"W{at - 20} "}, append=True)
+    assert {side: len(own) for side, own in writers(out).items()} == {side: 2 * len(own) for side, own in first.items()}
+    assert all(f"{name}.0" in own for own in writers(out).values() for name in own if name.isdigit())
+
+
+def test_a_column_that_is_held_out_by_may_be_the_path_or_the_label(put, tmp_path, out):
+    options = {"holdout": "val=50%", "holdout_by": "text"}
+    with pytest.raises(ManifestError, match="as in --label-column text"):
+        put(range(20), {"writer": str}, **options)
+    put(range(20), {"writer": str}, label_column="text", **options)
+    put(range(20), {"writer": str}, to=tmp_path / "by_path", **options | {"holdout_by": "file"})
+    assert all(sample.label[0] == "w" for location in (out, tmp_path / "by_path") for sample in shardkit.open(location))
 
 
 def test_a_holdout_by_the_label(corpus, tmp_path, out):

@@ -28,6 +28,7 @@ class RowStream(NamedTuple):
     split_option: str = ""  # that names the column of splits, if there is one
     columns: Sequence[str] = ()  # the stored names of those that are kept
     label_classes: Sequence[str] = ()  # where the label has a column for each
+    label_numbers: Sequence[str] = ()  # their headings, where the label has a column for each
     has_labels: bool = True
     cells_are: str = "as typed"  # as in a table; or "values", as in JSON; or "stored", as in a dataset
     has_decimal_commas: bool = False  # it may have them, as a table with semicolons does

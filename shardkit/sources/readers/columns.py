@@ -10,17 +10,26 @@ from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_NAME, IMAGE_PATH
 from shardkit.runtime.display import excerpt, printable
 from shardkit.schema.block import Block
+from shardkit.schema.cells import means_missing
 from shardkit.schema.column_names import cell_name, heading_of, is_same_column
 from shardkit.schema.field import Field, field_type
 from shardkit.schema.values import ValueField
 from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.options import LABEL_SPELLINGS, Parsing
 from shardkit.sources.readers import COLUMN_OPTIONS, RowStream, boxes, headings
-from shardkit.sources.readers.label_columns import LabelColumns, truth
+from shardkit.sources.readers.label_columns import LabelColumns, sign, truth
 from shardkit.sources.readers.lines import most
 from shardkit.sources.readers.split_columns import SplitColumn, names_splits
 
 _NUMBER = re.compile(r"[-+]?[0-9.,]+(?:[eE][-+]?[0-9]+)?")
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) or means_missing(cell)
+
+
+def _is_flag(cell: str) -> bool:
+    return truth(cell) is not None or sign(cell) is not None
 
 
 class ColumnChoice(NamedTuple):
@@ -66,6 +75,7 @@ class ColumnChoice(NamedTuple):
             split_option=self.split_option,
             columns=list(self.kept),
             label_classes=several.titles if several and several.are_flags else (),
+            label_numbers=several.titles if several and several.has_headings and not several.are_flags else (),
             has_labels=self.label is not None,
         )
 
@@ -137,11 +147,13 @@ class _Columns:
         return found
 
     def kept_as_well(self, among: list[int], named: dict[str, int], asked: KeptColumns) -> dict[str, int]:
-        """Return the columns with those that `all` adds. pandas saves its row numbers under no heading."""
+        """Return the columns with those that `all` adds. pandas saves its row numbers under no heading, or its own."""
         kept = dict(named)
         for at in among:
             heading = self.heads[at].heading
-            if (heading or not self.has_header) and kept.setdefault(asked.name_for(heading or str(at + 1)), at) != at:
+            if self.has_header and heading in ("", "__index_level_0__"):
+                continue
+            if kept.setdefault(asked.name_for(heading or str(at + 1)), at) != at:
                 raise ManifestError(f"{self.name} has several columns {heading!r}. Give --keep-columns their numbers.")
         return dict(sorted(kept.items(), key=itemgetter(1)))
 
@@ -209,7 +221,7 @@ class _Columns:
 
     def _several(self, candidates: list[int], among: list[int], label_type: type[Field] | None) -> list[int]:
         """Return the columns of a label that takes several, where no other could be meant too."""
-        flags = [at for at in candidates if most(self.heads[at].filled, lambda cell: truth(cell) is not None)]
+        flags = [at for at in candidates if most(self.heads[at].filled, _is_flag)]
         if label_type is None and flags == candidates and self.has_header:
             rows = zip(*(self.heads[at].cells for at in flags), strict=True)
             has_one_each = all(list(map(truth, row)).count(True) == 1 for row in rows)
@@ -221,11 +233,7 @@ class _Columns:
         if label_type is None or not (label_type.takes_flags or label_type.takes_several):
             return []
         numbers = [at for at in among if self.heads[at].heading or not self.has_header]
-        fitting = (
-            flags
-            if label_type.takes_flags
-            else [at for at in numbers if most(self.heads[at].filled, _NUMBER.fullmatch)]
-        )
+        fitting = flags if label_type.takes_flags else [at for at in numbers if most(self.heads[at].filled, _is_number)]
         if len(fitting) > 1 and fitting != candidates:
             names = ",".join(self.heads[at].heading or str(at + 1) for at in fitting)
             raise ManifestError(
@@ -235,7 +243,11 @@ class _Columns:
         return fitting if len(fitting) > 1 else []
 
     def label_columns(self, positions: list[int], label_type: type[Field] | None) -> LabelColumns | None:
-        if len(positions) < 2:
+        cells = [cell for at in positions for cell in self.heads[at].filled]
+        is_multilabel = label_type is not None and label_type.takes_flags and label_type.takes_several
+        has_class_heading = self.has_header and not self.headed(headings.LABEL, positions)
+        is_one_flag = is_multilabel and has_class_heading and cells and all(map(_is_flag, cells))
+        if len(positions) < 2 and not is_one_flag:
             return None
         if label_type is None or not (label_type.takes_flags or label_type.takes_several):
             raise ManifestError(
@@ -245,7 +257,10 @@ class _Columns:
         titles = [self.heads[at].heading or str(at + 1) for at in positions]
         if len(set(titles)) < len(titles):
             raise ManifestError(f"{self.name}: two of the label's columns have the same heading. Rename one.")
-        return LabelColumns(positions, titles, label_type.takes_flags, label_type.takes_several)
+        are_signs = "-1" in cells and None not in map(sign, cells)
+        return LabelColumns(
+            positions, titles, label_type.takes_flags, label_type.takes_several, are_signs, self.has_header
+        )
 
     def refuse_boxes(self, path: int, among: list[int], is_label_settled: bool) -> None:
         """With one row for each image, a box may merely say where a crop came from. Naming the label says so."""
@@ -284,7 +299,11 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
     if path is None:
         if named_images := [at for at in given if heads[at].names_images and not others]:
             raise ManifestError(f"{name}: column {columns.title(named_images[0])} holds the paths. Name another.")
-        candidates = columns.path_candidates([at for at in others if at not in kept.values()] or others)
+        # A column that is kept may be the path too, if no other names images.
+        typed = [at for name, at in kept.items() if parsing.kept.types[name]]
+        unkept = [at for at in others if at not in kept.values()]
+        images = [at for at in others if heads[at].names_images and at not in typed]
+        candidates = columns.path_candidates((unkept if set(images) & set(unkept) else images) or unkept or others)
         if len(candidates) > 2 and candidates == others:  # a page's own file of boxes has no paths
             columns.refuse_boxes(others[0], others[1:], is_label_settled=bool(labels))
         path = columns.only("path", candidates)
@@ -295,10 +314,21 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
         others = [at for at in others if at != split]
     takes_numbers = bool(parsing.kept or (label_type and label_type.takes_several))
     columns.refuse_boxes(path, others, is_label_settled=not needs_label or takes_numbers)
+    headed = columns.headed(headings.LABEL, others)
     others = [at for at in others if at not in kept.values()]
-    if needs_label:
+    if needs_label and headed and not set(headed) & set(others) and label_type is None:
+        # The column that looks like the label is kept, perhaps only to hold out by it.
+        labels = [columns.only("label", [*headed, *columns.label_candidates(others)])]
+    elif needs_label:
         labels = columns.labels(path, others, unused, label_type)
-    elif not labels and parsing.labels != "none" and (headed := columns.headed(headings.LABEL, others)):
+    elif not labels and parsing.labels != "none" and parsing.kept:  # --relabel, where no guess may replace labels
+        if parsing.kept.keeps_all and (unnamed := [at for at in headed if at in others]):
+            heading = printable(shlex.quote(f"all,{heads[unnamed[0]].heading}"))
+            raise ManifestError(
+                f"{name}: cannot tell whether {columns.title(unnamed[0])} has new labels. If so, give "
+                f"{columns.option('label', unnamed[0])}. To store it beside them, give --keep-columns {heading}."
+            )
+    elif not labels and parsing.labels != "none" and headed:
         labels = [columns.only("label", headed)]
     elif not labels and not parsing.kept and len(candidates := columns.label_candidates(others)) == 1:
         labels = candidates

@@ -39,6 +39,8 @@ def _is_known_header(cells: list[str], above: list[list[str]], below: list[list[
         return False
     if filled[:2] == ["0", "1"]:  # as pandas heads columns that have no names
         return not above
+    if has_images and len(list(filter(headings.NUMBERED_PATH.fullmatch, cells))) > 1:
+        return True
     if could_be_path(filled[0]) and not headings.PATH.fullmatch(filled[0]):
         return False
     alike_above = [row for row in above if len(list(filter(None, row))) == len(filled)]

@@ -6,6 +6,7 @@ PATH = re.compile(
     r'(?i)["# ]*(?=[a-z]{2})(?:image|img|file|picture|photo|crop|filename|fpath)?[ _-]?(?:file|img)?[ _-]?'
     r'(?:name|path|id|url)?s?"?'
 )
+NUMBERED_PATH = re.compile(r"(?i)(?:image|img|file|picture|photo|path)[ _-]?(?:name|path)?[ _-]?[0-9]")  # of a pair
 TEXT = re.compile(r"text|words?|transcription|transcript|caption|sentence|gt|ground.?truth", re.IGNORECASE)
 CLASS = re.compile(r"(?:class|category)(?:.?(?:id|name))?", re.IGNORECASE)
 LABEL = re.compile(rf"labels?|target|{TEXT.pattern}|{CLASS.pattern}", re.IGNORECASE)

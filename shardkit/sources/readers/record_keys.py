@@ -15,7 +15,7 @@ from shardkit.errors import Fault, ManifestError
 from shardkit.names import IMAGE_PATH
 from shardkit.runtime.display import excerpt, printable
 from shardkit.schema.block import Block
-from shardkit.schema.cells import Number, cell_of
+from shardkit.schema.cells import UNFIT_MARK, Number, cell_of, unmarked
 from shardkit.schema.column_names import cell_name, heading_of, is_same_column
 from shardkit.schema.field import field_type
 from shardkit.schema.values import ValueField
@@ -134,6 +134,7 @@ class RecordKeys:
         elif self.choice.label is not None and parsing.labels != "none":
             self.keys["label"], types[1] = keys[self.choice.label], ("label", self.label_type)
         self._refuse_nested(name, records)
+        self._refuse_unfit(name, records)
         if self.choice.split:
             self.keys["split"] = keys[self.choice.split.position]
             types.append(("split", str | int | bool | None, None))
@@ -162,15 +163,29 @@ class RecordKeys:
                     f"is no single text or number. {_AS_LIST if is_list else _AS_RECORDS}"
                 )
 
-    def checked(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """Pass the blocks on. A key that was named, and that the first records lack, must come up in one of them."""
-        awaited, late = self._awaited, [] if self._may_lack else self._late
+    def _refuse_unfit(self, name: str, records: list[dict[str, Any]]) -> None:
+        """Every row would be rejected for such a column."""
+        for key in self.further.values():
+            cells = [cell_of(record[key]) for record in records if record.get(key) is not None]
+            if cells and all(cell.startswith(f"{UNFIT_MARK}a value of the type") for cell in cells):
+                raise ManifestError(
+                    f"{name}: {excerpt(key)} has {unmarked(cells[0])}, which no column can hold. "
+                    "Name the other columns in --keep-columns."
+                )
+
+    def checked(self, blocks: Iterator[Block], found: list[str]) -> Iterator[Block]:
+        """Pass the blocks on. A key that was named, and that the first records lack, must come up in one of them.
+
+        Where it need not, and does not, it is taken out of the columns that are `found`.
+        """
+        awaited, late = self._awaited, self._late
         for block in blocks:
             if awaited and any(block.cells["split"]):
                 awaited = None
             late = [name for name in late if not any(block.cells[cell_name(name)])]
             yield block
-        if late:
+        found[:] = [name for name in found if name not in late]
+        if late and not self._may_lack:
             raise ManifestError(
                 f"{self._name} has no value for the key {excerpt(heading_of(late[0]))}, which the dataset is to have. "
                 "To leave its values missing in these rows, give --allow-missing-columns."
@@ -179,8 +194,9 @@ class RecordKeys:
             raise ManifestError(f"{self._name} has no record with the key {awaited!r}. Leave out --split-column.")
 
     def stream(self, dialect: str, kind: str, blocks: Iterator[Block], unit: str = "entry") -> RowStream:
-        stream = self.choice.stream(dialect, kind, self.checked(blocks))
-        return stream._replace(unit=unit, unused_splits=self.unused_splits, cells_are="values")
+        found = list(self.choice.kept)
+        stream = self.choice.stream(dialect, kind, self.checked(blocks, found))
+        return stream._replace(columns=found, unit=unit, unused_splits=self.unused_splits, cells_are="values")
 
     def _row(self, record: Any) -> Row:
         is_row = isinstance(record, dict) and record.get(self.keys["path"])

@@ -23,6 +23,7 @@ from shardkit.sources.readers.record_keys import NO_KEY, MmocrKeys, RecordKeys, 
 INVALID = ValueError, RecursionError, msgspec.DecodeError
 
 _CUTS_TRIED = 8
+_PARQUET_ROWS, _PARQUET_BYTES = 8192, 1 << 20  # at a time
 _DATA_LIST = re.compile(r'"data_list"\s*:\s*\[')
 _DETECTION = re.compile(
     r'"(?:imgToAnns|anns|annotations|categories|polygons?|b?box(?:es)?|points)"\s*:|"text(?:det|spotting)"'
@@ -54,21 +55,34 @@ def sniff_parquet(name: str, file: IO[bytes], parsing: Parsing) -> RowStream:
     arrow = MissingExtra.load("pyarrow", "Reading Parquet", "parquet")
     parquet = MissingExtra.load("pyarrow.parquet", "Reading Parquet", "parquet")
 
+    def as_text(field: Any) -> Any:
+        return field.with_type(arrow.string()) if getattr(field.type, "unit", None) == "ns" else field
+
+    def values(table: Any) -> list[Any]:
+        try:
+            return list(table.to_pylist())
+        except (ValueError, OverflowError) as error:
+            raise ManifestError(f"cannot read {name} as Parquet: {error}") from None
+
     def batches(size: int, columns: list[str] | None = None) -> Iterator[Any]:
         try:
-            yield from parquet.ParquetFile(file).iter_batches(size, columns=columns, use_threads=False)
+            for batch in parquet.ParquetFile(file).iter_batches(size, columns=columns, use_threads=False):
+                # Python's own times have no nanoseconds.
+                yield batch.cast(arrow.schema([as_text(field) for field in batch.schema]))
         except (arrow.ArrowException, OSError) as error:
             raise ManifestError(f"cannot read {name} as Parquet: {error}") from None
 
-    sample = [row for batch in islice(batches(HEAD_ROWS), 1) for row in batch.to_pylist()]
-    keys = RecordKeys(name, sample, parsing, has_all_keys=True)
+    head = list(islice(batches(HEAD_ROWS), 1))
+    keys = RecordKeys(name, [row for batch in head for row in values(batch)], parsing, has_all_keys=True)
+    used = list({*keys.keys.values(), *keys.further.values()} - {NO_KEY})
+    row_bytes = 1 + sum(head[0][key].nbytes for key in used) // len(head[0])
 
     def blocks() -> Iterator[Block]:
         first = 1
-        for batch in batches(8192, list({*keys.keys.values(), *keys.further.values()} - {NO_KEY})):
-            columns = ([""] * len(batch) if key == NO_KEY else batch[key].to_pylist() for key in keys.keys.values())
+        for batch in batches(max(1, min(_PARQUET_ROWS, _PARQUET_BYTES // row_bytes)), used):
+            columns = ([""] * len(batch) if key == NO_KEY else values(batch[key]) for key in keys.keys.values())
             rows = list(zip(*columns, strict=True))
-            further = {name: batch[key].to_pylist() for name, key in keys.further.items()}
+            further = {name: values(batch[key]) for name, key in keys.further.items()}
             yield block_of(rows, range(first, first + len(rows)), keys.choice.split, further)
             first += len(rows)
 
