@@ -53,6 +53,10 @@ def as_json(value: Any, depth: int = 0) -> str:
             return "null"
         case float():
             return repr(float(value)).replace("inf", INFINITY)
+        case list() if set(map(type, value)) <= {Number, int, float} and "n" not in (
+            text := ", ".join(map(str, value))
+        ):
+            return f"[{text}]"  # numbers alone, and neither nan nor inf
         case list() | tuple():
             return f"[{', '.join([as_json(one, depth + 1) for one in value])}]"
         case Mapping():

@@ -8,6 +8,7 @@ from shardkit.runtime.display import json_string
 from shardkit.schema.block import Block
 from shardkit.schema.cells import JSON, TEXT_MARK, as_json
 from shardkit.schema.field import Batch, Feature
+from shardkit.schema.number_lists import FloatsField
 from shardkit.schema.values import ValueField
 
 
@@ -16,6 +17,7 @@ class JsonField(ValueField):
     expected = "JSON value"
     dtype = np.object_
     needs_value = False
+    usual = FloatsField.usual
     sign = r"[\[{].*"
 
     def spell(self, cell: str) -> str:
