@@ -121,8 +121,9 @@ class ClassColumn(NumberedNames):
 
     def note(self, cells: list[str], stats: LabelStats) -> None:
         """Among ids, NA is a missing value."""
-        super().note(cells, stats)
-        stats.needs_spelling = stats.needs_spelling or any(map(means_missing, set(cells) - {""}))
+        distinct = set(cells)
+        stats.needs_spelling |= any(map(means_missing, distinct - stats.values - {""}))
+        super().note(list(distinct), stats)
 
     def features(self, block: Block) -> dict[str, Feature]:
         cells, rows = self.present(block)

@@ -23,7 +23,6 @@ _INFINITE = re.compile(rf"(?i)([-+]?)(?:inf|infinity|{INFINITY})")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9][0-9]{0,2},[0-9]{3}$)[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.000")  # 45.000 could be 45 or 45000
 _MOST_DIGITS = 17  # that it takes to spell a float
-_LONG = re.compile(rf"(?<![0-9.])(?=[0.]*+(?:\.?[0-9]){{{_MOST_DIGITS + 1}}})[0-9.]++(?:[eE][-+]?[0-9]++)?")
 _EXACT_BELOW = 2**53  # in a float, every whole number is
 
 
@@ -119,9 +118,8 @@ class FloatField(NumberField):
         """A number with more digits than a float has is no plain one, unless it is a float that is spelled out."""
         if not super().is_shown_by(cells, stats):
             return False
-        return max(map(len, cells), default=0) <= _MOST_DIGITS or all(
-            map(_keeps_digits, _LONG.findall(" ".join(cells)))
-        )
+        long = [cell for cell in cells if len(cell.lstrip("-0.").replace(".", "")) > _MOST_DIGITS]
+        return all(_keeps_digits(text) for text in map(str.strip, long) if _DECIMAL.fullmatch(text))
 
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact number goes beside it as text."""
