@@ -118,8 +118,9 @@ class FloatField(NumberField):
         """A number with more digits than a float has is no plain one, unless it is a float that is spelled out."""
         if not super().is_shown_by(cells, stats):
             return False
-        long = [cell for cell in cells if len(cell.lstrip("-0.").replace(".", "")) > _MOST_DIGITS]
-        return all(_keeps_digits(text) for text in map(str.strip, long) if _DECIMAL.fullmatch(text))
+        long = [cell for cell in cells if len(cell) > _MOST_DIGITS + 1]  # with its point
+        longer = [cell.strip() for cell in long if len(cell.lstrip("-0.").replace(".", "")) > _MOST_DIGITS]
+        return all(_keeps_digits(text) for text in longer if _DECIMAL.fullmatch(text))
 
     def features(self, block: Block) -> dict[str, Feature]:
         """A feature's floats have 32 bits, so the exact number goes beside it as text."""
