@@ -22,8 +22,11 @@ from PIL import Image
 
 import shardkit
 from shardkit.images.recipe import MaskRule, Recipe
+from shardkit.schema import FIELD_TYPES
+from shardkit.schema.field import new_column
 from shardkit.schema.mask import MaskField
 from shardkit.sources.charsets import Charset
+from shardkit.sources.kept_columns import KeptColumns
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.options import DIALECTS, LABELS, Parsing
 from shardkit.sources.reading import ManifestReader
@@ -48,7 +51,11 @@ LISTS = [
     '[{"image": "a.jpg", "label": 3}, {"image": "b.jpg", "label": null}]',
     '{"metainfo": {}, "data_list": [{"img_path": "a.jpg", "instances": [{"text": "x"}]}, {"img_path": 1}]}',
     '{"a.jpg": "x", "b.jpg": "\\u00e9"}',
+    'file,text,n,m\na.jpg,x,1.5e3,"[1, 2]"\nb.jpg,y,NA,a|b\n',
+    "file;n;m\na.jpg;1,5;1\nb.jpg;1.200;0\n",
+    '{"file": "a.jpg", "text": "x", "n": [0.5, 1], "m": {"k": null}}\n{"file": "b.jpg", "text": "y", "n": true}\n',
 ]
+TYPES = list(FIELD_TYPES)
 PIECES = [bytes([one]) for one in b'\n\r\t "\\,;|{}[]:-.0\0\xff'] + [b".jpg", b"null", b"://", b"9" * 30, "字".encode()]
 CASE_SECONDS = 10
 
@@ -68,9 +75,9 @@ def parsers(folder: Path) -> dict[str, Callable[[random.Random], object]]:
         Image.fromarray(np.eye(8, dtype=np.uint8)).convert(mode).save(picture := io.BytesIO(), format)
         pictures.append(picture.getvalue())
     (folder / "a.jpg").write_bytes(pictures[3])
-    file.write_text("a.jpg\tx\n" * 2)
+    file.write_text("file,text,n\na.jpg,x,1.5\na.jpg,y,\n")
     for format in "tfrecord", "webdataset":
-        shardkit.write(file, folder / format, format=format, quiet=True)
+        shardkit.write(file, folder / format, format=format, keep_columns="n", quiet=True)
     shards = [shard.read_bytes() for shard in sorted(folder.glob("*/train-*"))]
 
     def manifest(pick: random.Random) -> object:
@@ -86,6 +93,7 @@ def parsers(folder: Path) -> dict[str, Callable[[random.Random], object]]:
             labels=sometimes(*LABELS),
             label_column=sometimes(1, 2, "text"),
             lexicon=sometimes(codes),
+            kept=KeptColumns.parse(pick.choice([None, None, "all", f"all,n:{pick.choice(TYPES)}"])),
         )
         return [
             (len(block), "".join(block.paths + block.labels).encode())
@@ -99,7 +107,9 @@ def parsers(folder: Path) -> dict[str, Callable[[random.Random], object]]:
 
     def shard(pick: random.Random) -> object:
         file.write_bytes(mutated(pick.choice(shards), pick))
-        return scan(connect(folder), file.name, SampleKeys())
+        return scan(
+            connect(folder), file.name, SampleKeys(), pick.choice([{}, {"n": new_column("n", pick.choice(TYPES))}])
+        )
 
     return {"manifest": manifest, "mask": mask, "shard": shard}
 

@@ -1,6 +1,6 @@
 """Check a manifest's columns against their types, and find out the types that are not known yet."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from shardkit.errors import ManifestError
@@ -56,21 +56,24 @@ class ColumnSurvey:
         if self.is_typed and not self.has_other_than_text:
             self.has_other_than_text = any(cell and cell[0] != TEXT_MARK for cell in cells)
 
-    def note(self, cells: list[str], has_decimal_commas: bool) -> None:
+    def note(self, cells: list[str]) -> None:
         could_be_float = "float" in self.candidates
         self.infer(cells)
         if could_be_float and not self.is_typed:
             self.doubts.note_first(cells)
             if "float" not in self.candidates:
                 self.doubts.note_odd(cells)
-            elif has_decimal_commas:
+            else:
                 self.doubts.note_points(cells)
 
-    def conclude(self) -> list[str]:
-        """Refuse a type that is in doubt, and return the remarks on it."""
-        if "float" in self.candidates:
-            self.doubts.refuse_thousands()
-        return [] if self.candidates else self.doubts.remarks
+
+def conclude_surveys(surveys: Collection[ColumnSurvey], has_decimal_commas: bool) -> list[str]:
+    """Refuse a type that is in doubt, and return the remarks on the columns that stay text."""
+    has_decimal_commas = has_decimal_commas or any(survey.doubts.has_decimal_comma for survey in surveys)
+    for survey in surveys:
+        if has_decimal_commas and "float" in survey.candidates:
+            survey.doubts.refuse_thousands()
+    return [remark for survey in surveys if not survey.candidates for remark in survey.doubts.remarks]
 
 
 def surveys_of(
@@ -87,13 +90,13 @@ def surveys_of(
     return surveys
 
 
-def survey_block(surveys: Iterable[ColumnSurvey], block: Block, has_decimal_commas: bool) -> None:
+def survey_block(surveys: Iterable[ColumnSurvey], block: Block) -> None:
     """Reject the rows with a value that does not fit. The others tell the types that are not known."""
     for survey in surveys:
         survey.field.parse(block, survey.stats)
     for survey in surveys:
         if not survey.is_known:
-            survey.note(block.good_cells(survey.field.name), has_decimal_commas)
+            survey.note(block.good_cells(survey.field.name))
 
 
 def column_for(name: str, surveys: list[ColumnSurvey], stored: Field | None) -> Field:

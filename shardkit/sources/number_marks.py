@@ -50,12 +50,18 @@ class NumberDoubts:
         self._odd_cell = ""
 
     def note_points(self, cells: list[str]) -> None:
-        """Look at more cells of a table with semicolons, which are all numbers so far."""
-        if not self._has_sure_point and (with_point := [cell for cell in cells if "." in cell]):
+        """Look at more cells of a column that is all numbers so far."""
+        if not self._has_sure_point and any_has(cells, "."):
+            with_point = [cell for cell in cells if "." in cell]
             self._maybe_thousands = self._maybe_thousands or with_point[0]
             self._has_sure_point = not all(map(_MAYBE_THOUSANDS.fullmatch, with_point))
 
+    @property
+    def has_decimal_comma(self) -> bool:
+        return bool(_WITH_COMMA.fullmatch(self._odd_cell))
+
     def refuse_thousands(self) -> None:
+        """Call this where the table may have decimal commas."""
         if self._maybe_thousands and not self._has_sure_point:
             raise ManifestError(
                 f"{self._place}: in {excerpt(self._maybe_thousands)}, in the column {excerpt(self._name)}, the point "

@@ -14,7 +14,7 @@ from shardkit.schema.block import Block
 from shardkit.schema.cells import as_json, as_typed, unmarked
 from shardkit.schema.field import Field, LabelStats, explained
 from shardkit.sources.charsets import Lexicon
-from shardkit.sources.column_reading import survey_block, surveys_of
+from shardkit.sources.column_reading import conclude_surveys, survey_block, surveys_of
 from shardkit.sources.manifest import Manifest
 from shardkit.sources.number_marks import with_decimal_points
 from shardkit.sources.roots import count_present
@@ -155,7 +155,7 @@ class ManifestReader:
                 self._refuse_unused_splits()
                 self._spell_out(block)
                 self._complete(block)
-                survey_block(self.columns.values(), block, self._stream.has_decimal_commas)
+                survey_block(self.columns.values(), block)
                 self._field.parse(block, self.stats)
                 found = _count_numbers(block) if could_be_ids else None
                 could_be_ids, numbers = found is not None, numbers + (found or 0)
@@ -178,8 +178,7 @@ class ManifestReader:
         if self.titles:
             self._note_titles()
         self.remarks += self._stream.remarks
-        for survey in self.columns.values():
-            self.remarks += survey.conclude()
+        self.remarks += conclude_surveys(self.columns.values(), self._stream.has_decimal_commas)
         if self.stats.empty and self.description.label_kind != "none":
             self.remarks.append(f"{counted(self.stats.empty, 'empty label')}, kept as such")
         if self.stats.outer_spaces:

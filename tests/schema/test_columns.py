@@ -239,6 +239,9 @@ def test_a_point_that_could_separate_thousands_is_refused(images, tmp_path, out)
     manifest = with_semicolons(tmp_path, ["1.200", "3", "45.000"])
     with pytest.raises(ManifestError, match=r"'1.200'.*thousands.*x:float"):
         write(manifest, out, root=images, keep_columns="x")
+    lay(tmp_path, {"m.tsv": "file\ttext\tx\ty\n0.png\ta\t1.200\t0,98\n"})
+    with pytest.raises(ManifestError, match="could separate thousands"):
+        write(tmp_path / "m.tsv", out, root=images, keep_columns="all")
     write(manifest, out, root=images, keep_columns="x:float")
     assert stored(out) == {"x": [1.2, 3.0, 45.0]}
     write(manifest, tmp_path / "ints", root=images, keep_columns="x:int", max_bad=2)
