@@ -327,6 +327,14 @@ def test_a_value_that_does_not_fit_is_a_reject_that_names_it(put, out, kind, cel
     assert reject["line"] == 4 and reject["detail"].startswith(f"the column 'x' has {cell[:100]!r}")
 
 
+@pytest.mark.parametrize("save", [save_json_lines, save_json])
+def test_a_key_may_have_quotes_and_backslashes(images, tmp_path, out, save):
+    columns = {'size "in"': [1, 2], "a\\b": ["x", "y"]}
+    save(tmp_path / "m", columns, {})
+    write(tmp_path / "m", out, root=images, keep_columns="all")
+    assert stored(out) == columns
+
+
 def test_values_that_no_column_holds(images, tmp_path, out):
     save_parquet(tmp_path / "m", {"x": ["a", "a", "a\0b", "y" * 1_000_001, "a"], "y": [None] * 4 + [b"\xff"]}, {})
     with pytest.raises(ManifestError, match="'y' has a value of the type bytes, which no column can hold"):

@@ -29,7 +29,12 @@ NO_KEY = "(no label)"  # stands for the label's key with --labels none
 _SAMPLED_WIDTH = 2000
 _AS_LIST = "If it lists classes, give --labels multilabel, and for numbers --labels floats."
 _AS_RECORDS = "Save one record for each image; from pandas, with orient='records'."
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
 _SPLIT_KEYS = ("split", "Split", "SPLIT")
+
+
+class _NoValue:
+    """A type that no JSON value has."""
 
 
 def _label(value: Any) -> str | None:
@@ -148,6 +153,8 @@ class RecordKeys:
                 self._attributes[key] = f"key{len(self._attributes)}"
                 types.append((self._attributes[key], Any, None))
         renamed = {name: key for key, name in self._attributes.items()}
+        if any(map(_NEEDS_ESCAPE.search, renamed.values())):  # msgspec takes no such key, so no record is regular
+            types, renamed = [("path", _NoValue)], {}
         self.kind = msgspec.defstruct(
             "Row", types, rename=renamed, gc=False, forbid_unknown_fields=bool(self._all_keys)
         )
