@@ -14,7 +14,7 @@ from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
 from shardkit.schema.cells import MARKS, means_missing, unmarked
-from shardkit.schema.classes import refuse_two_spellings
+from shardkit.schema.class_names import refuse_two_spellings
 from shardkit.schema.field import Feature, Field, LabelStats, Spec, with_new_ids
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField

@@ -2,7 +2,6 @@
 
 import re
 import string
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
 from shardkit.schema.cells import UNFIT_MARK, unmarked
+from shardkit.schema.class_names import refuse_two_spellings
 from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec, with_new_ids
 from shardkit.schema.sidecar import Sidecar
 
@@ -32,25 +32,6 @@ def _are_ids(values: set[str]) -> bool:
             "Mend the rows that have it or, if the classes are all names, give --labels class-names."
         )
     return not names
-
-
-def refuse_two_spellings(stats: list[LabelStats], stored: list[str], advice: str) -> None:
-    """Refuse a new class that differs from another only as `Red_Fox` does from `red fox`."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold())
-
-    known = {plain(name): name for name in stored}
-    for one in stats:
-        for name in sorted(one.values.difference(stored)):
-            other = known.setdefault(plain(name), name)
-            are_letters = len(name) == 1 and other in one.values  # as in a set of handwritten characters
-            if other != name and one.is_typed and not one.are_names and not are_letters:
-                owner = "the dataset has" if other in stored else "there is also"
-                raise ManifestError(
-                    f"{one.manifest} has the class {excerpt(name)}, and {owner} {excerpt(other)}. Spell them alike "
-                    f"or, if they are two classes, {advice}."
-                )
 
 
 @dataclass(frozen=True)
