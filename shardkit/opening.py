@@ -49,7 +49,7 @@ class Loadable:
     @property
     def columns(self) -> dict[str, str]:
         """The type of each column, by its name."""
-        return {name: field.type_name for name, field in self.mixture.schema.columns.items()}
+        return dict(self.mixture.schema.column_types)
 
     def classes_of(self, column: str) -> list[str] | None:
         """Return the class names by id in a column of the type class or multilabel, if it has names."""

@@ -192,3 +192,10 @@ def scattered(start: int, stop: int, count: int, seed: object = "trial") -> Arra
     edges = np.linspace(start, stop, min(count, stop - start) + 1).astype(np.int64)
     picks: Array = edges[:-1] + (scramble(edges[:-1], seed) % np.diff(edges).astype(np.uint64)).astype(np.int64)
     return picks
+
+
+def padded(values: Array, counts: Array, width: int, padding: int, dtype: type) -> Array:
+    """Return lists that are given end to end as the rows of a matrix, with padding after each."""
+    matrix: Array = np.full((len(counts), width), padding, dtype)
+    matrix[np.arange(width) < counts[:, None]] = values
+    return matrix

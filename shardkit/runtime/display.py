@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 import sys
 
 from shardkit.redaction import redact_line, redact_within
@@ -22,6 +23,11 @@ logger.addFilter(_redacted)
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on, as JSON does."""
     return text if text.isprintable() else _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def shell_word(text: str) -> str:
+    """Quote a user's text for a command that a message advises."""
+    return printable(shlex.quote(text))
 
 
 def safe_lines(message: str) -> str:

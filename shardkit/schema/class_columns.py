@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from shardkit.runtime.arrays import Array
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
 from shardkit.schema.cells import MARKS, means_missing, unmarked
-from shardkit.schema.class_names import refuse_two_spellings
-from shardkit.schema.field import Feature, Field, LabelStats, Spec, with_new_ids
+from shardkit.schema.class_names import FieldOfClasses, refuse_two_spellings
+from shardkit.schema.field import Feature, Field, LabelStats, Spec
 from shardkit.schema.sidecar import Sidecar
 from shardkit.schema.values import ValueField
 
@@ -37,26 +36,10 @@ def class_name(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class NumberedNames(ValueField):
-    counted_noun = "classes"
+class NumberedNames(FieldOfClasses, ValueField):
     repeats = True
 
-    names: tuple[str, ...] | None = ()  # by id; None where the values are the ids themselves
-
-    @classmethod
-    def from_index(cls, keys: Mapping[str, Any]) -> Self:
-        return cls(names=None if keys["classes"] is None else tuple(keys["classes"]))
-
-    def to_index(self) -> dict[str, Any]:
-        return {"classes": self.classes}
-
-    @property
-    def classes(self) -> list[str] | None:
-        return None if self.names is None else list(self.names)
-
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.names or ())}
+    names: tuple[str, ...] | None = ()  # an empty column takes any name
 
     def ids(self, names: list[str]) -> Array:
         try:
@@ -66,19 +49,6 @@ class NumberedNames(ValueField):
 
     def note(self, cells: list[str], stats: LabelStats) -> None:
         stats.values |= self.needing_ids(self.stored(list(set(cells))))
-
-    def grown(self, values: set[str]) -> Self:
-        return self if self.names is None else replace(self, names=tuple(with_new_ids(self.names, values)))
-
-    @classmethod
-    def unified(cls, mixed: list[Self]) -> list[Self]:
-        if mixed[0].names is None:
-            return mixed
-        names = tuple(dict.fromkeys(name for one in mixed for name in one.names or ()))
-        return [replace(one, names=names) for one in mixed]
-
-    def without_ids(self, sidecar: Sidecar) -> set[str]:
-        return set() if self.names is None else self.count(sidecar).keys() - self._ids.keys()
 
 
 class ClassColumn(NumberedNames):
@@ -94,10 +64,6 @@ class ClassColumn(NumberedNames):
     @property
     def usual(self) -> str:  # type: ignore[override]
         return CLASS_ID.pattern if self.names is None else _USUAL_NAME
-
-    @property
-    def description(self) -> str:
-        return "class ids" if self.names is None else "class names"
 
     def spell(self, cell: str) -> str:
         name = class_name(unmarked(cell))

@@ -4,9 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,8 +13,8 @@ from shardkit.runtime.arrays import any_has
 from shardkit.runtime.display import excerpt, json_string
 from shardkit.schema.block import Block
 from shardkit.schema.cells import UNFIT_MARK, unmarked
-from shardkit.schema.class_names import refuse_two_spellings
-from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec, with_new_ids
+from shardkit.schema.class_names import FieldOfClasses, refuse_two_spellings
+from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec
 from shardkit.schema.sidecar import Sidecar
 
 _ID = re.compile(r"[0-9]{1,9}")
@@ -34,38 +32,15 @@ def _are_ids(values: set[str]) -> bool:
     return not names
 
 
-@dataclass(frozen=True)
-class ClassField(Field):
+class ClassField(FieldOfClasses):
     type_name = "class"
-    counted_noun = "classes"
     takes_flags = True
-
-    names: tuple[str, ...] | None = None  # by id; None where the labels are the ids themselves
 
     @classmethod
     def column_type(cls) -> type[Field]:
         from shardkit.schema.class_columns import ClassColumn
 
         return ClassColumn
-
-    @classmethod
-    def from_index(cls, keys: Mapping[str, Any]) -> Self:
-        return cls() if keys["classes"] is None else cls(names=tuple(keys["classes"]))
-
-    def to_index(self) -> dict[str, Any]:
-        return {"classes": self.classes}
-
-    @property
-    def description(self) -> str:
-        return "class ids" if self.names is None else "class names"
-
-    @property
-    def classes(self) -> list[str] | None:
-        return None if self.names is None else list(self.names)
-
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.names or ())}
 
     def parse(self, block: Block, stats: LabelStats) -> None:
         super().parse(block, stats)
@@ -101,22 +76,12 @@ class ClassField(Field):
                 )
         return cls(names=())
 
-    def grown(self, values: set[str]) -> Self:
-        return self if self.names is None else replace(self, names=tuple(with_new_ids(self.names, values)))
-
     def features(self, block: Block) -> dict[str, Feature]:
         ids = np.fromiter(map(self.value, block.cells[self.name]), np.int64)
         return {"image/class/label": Feature(ids), "image/class/text": Feature(block.encoded(self.name))}
 
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         return "cls", [b"%d" % self.value(cell) for cell in block.cells[self.name]]
-
-    @classmethod
-    def unified(cls, mixed: list[Self]) -> list[Self]:
-        if mixed[0].names is None:
-            return mixed
-        names = tuple(dict.fromkeys(name for one in mixed for name in one.names or ()))
-        return [replace(one, names=names) for one in mixed]
 
     def value(self, cell: str) -> int:
         try:
@@ -134,7 +99,4 @@ class ClassField(Field):
         return f'"{self.name}": {self.value(cell)}, "class": {json_string(cell)}'
 
     def count(self, sidecar: Sidecar) -> Mapping[str, int]:
-        return Counter(sidecar.cells(self.name).tolist())
-
-    def without_ids(self, sidecar: Sidecar) -> set[str]:
-        return set() if self.names is None else self.count(sidecar).keys() - self._ids.keys()
+        return Counter(sidecar.texts(self.name))

@@ -273,9 +273,9 @@ class Field(ABC):
         value = self.value(cell)
         return f'"{self.name}": {json_string(value) if isinstance(value, str) else json.dumps(value)}'
 
-    @abstractmethod
     def count(self, sidecar: Sidecar) -> Mapping[str, int]:
-        """Count how often a shard has each value."""
+        """Count how often a shard has each value, if the values are worth counting."""
+        return {}
 
     def in_order(self, values: Iterable[str]) -> Iterable[str]:
         """Order the values of `count` for a report."""
@@ -346,9 +346,6 @@ class FileField(Field):
     def member(self, block: Block) -> tuple[str, list[bytes]]:
         return self.extension, block.files[self.file]
 
-    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
-        return {}
-
 
 class OverlayField(FileField):
     """A file with a value for each pixel of the image, whose size it has in every batch."""
@@ -409,9 +406,8 @@ def new_column(name: str, type_name: str, keys: Mapping[str, Any] | None = None)
     return replace(kind() if keys is None else kind.from_index(keys), column=name)
 
 
-def settled(stats: list[LabelStats], stored: Field | None) -> Field:
-    """Return a field with ids for all that a run's rows hold, and with those that the `stored` one has."""
-    field = stored or stats[0].field_type.for_labels(stats, None)
+def settled(field: Field, stats: list[LabelStats]) -> Field:
+    """Return a field with the ids that it has, and with more for all that a run's rows hold."""
     for name in (name for one in stats for name in one.listed):
         field = field.grown({name})
     return field.grown({value for one in stats for value in one.values})
@@ -423,6 +419,7 @@ class Schema:
     def __init__(self, fields: list[Field]) -> None:
         self.fields, self.label = fields, fields[0]
         self.columns = {field.key: field for field in fields[1:]}
+        self.column_types = {name: field.type_name for name, field in self.columns.items()}
         self.file_fields = [field for field in fields if isinstance(field, FileField)]
         self.overlays = [field for field in fields if isinstance(field, OverlayField)]
         self.mask = next((field for field in self.overlays if field.key == "mask"), None)  # a label or a column

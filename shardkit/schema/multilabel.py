@@ -55,7 +55,7 @@ def _names(cells: list[str]) -> tuple[list[str], Array]:
 class MultilabelField(NumberedNames):
     """A stored cell is a JSON list of names."""
 
-    type_name = "multilabel"
+    type_name = description = "multilabel"
     expected = "list of the classes that apply (a 0 or a 1 for each class is of the type ints)"
     dtype = np.float32
     takes_several = takes_flags = True

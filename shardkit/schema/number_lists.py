@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from shardkit.errors import ManifestError
-from shardkit.runtime.arrays import Array
+from shardkit.runtime.arrays import Array, padded
 from shardkit.runtime.display import excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.cells import JSON, cell_of, means_missing, unmarked
 from shardkit.schema.field import Batch, Feature, Field, LabelStats, Spec
 from shardkit.schema.numbers import FloatField, IntField
 from shardkit.schema.sidecar import Sidecar
-from shardkit.schema.values import ValueField, padded
+from shardkit.schema.values import ValueField
 
 _MAYBE_DECIMAL_COMMAS = re.compile(r"(?=.*,)-?[0-9]++(?:,[0-9]++)?(?: ++-?[0-9]++(?:,[0-9]++)?)++")  # as in 1,5 2,5
 _BETWEEN = re.compile(r"\s*[,;|]\s*|\s+")
@@ -122,7 +122,7 @@ class ListField(ValueField):
         counts = _counts(cells)
         if self._length and (counts != self._length).any():
             raise ValueError(f"{self.title} has {self._length} numbers in every sample, and must keep as many")
-        matrix = padded(self.array(cells), counts, int(counts.max(initial=1)))
+        matrix = padded(self.array(cells), counts, int(counts.max(initial=1)), 0, self.dtype)
         return {self.key: matrix, f"{self.key}_length": counts}
 
     def trim(self, batch: Batch) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardkit.alphabet import Alphabet
 from shardkit.errors import Fault, LabelError, UsageError
-from shardkit.runtime.arrays import Array, bounds, code_points, frequencies, lengths
+from shardkit.runtime.arrays import Array, bounds, code_points, frequencies, lengths, padded
 from shardkit.runtime.display import counted, excerpt
 from shardkit.schema.block import Block
 from shardkit.schema.field import Batch, Feature, Field, LabelLimits, LabelStats, Spec, TextOptions, with_new_ids
@@ -219,8 +219,7 @@ class TextField(Field):
                 self.alphabet.encode(text)  # which names the character
         if max_length and counts.max() > max_length:
             raise LabelError(f"{excerpt(max(cells, key=len))} is longer than max_label_length={max_length}")
-        matrix = np.full((len(cells), max_length or counts.max(initial=1)), self.alphabet.blank_id, np.int32)
-        matrix[np.arange(matrix.shape[1]) < counts[:, None]] = ids
+        matrix = padded(ids, counts, max_length or int(counts.max(initial=1)), self.alphabet.blank_id, np.int32)
         return {"text": cells, "label": matrix, "label_length": counts.astype(np.int32)}
 
     def trim(self, batch: Batch) -> None:

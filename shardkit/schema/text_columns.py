@@ -22,7 +22,6 @@ class TextColumn(ValueField):
     """A stored cell is the text itself. It keeps its mark only where it would pass for a missing or a marked one."""
 
     type_name = "text"
-    counted_noun = "values"
     expected = "text"
     dtype = np.object_
     needs_value = False

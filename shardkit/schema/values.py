@@ -3,7 +3,6 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -162,16 +161,6 @@ class ValueField(Field):
     def to_json(self, cell: str) -> str:
         return f'"label": {self.json_texts([cell])[0]}'
 
-    def count(self, sidecar: Sidecar) -> Mapping[str, int]:
-        return {}
-
     def filled(self, sidecar: Sidecar) -> list[str]:
         """Return a shard's cells, less the missing ones."""
-        return list(filter(None, sidecar.cells(self.name).tolist()))
-
-
-def padded(values: Array, counts: Array, width: int) -> Array:
-    """Return lists that are given end to end as the rows of a matrix, with zeros after each."""
-    matrix = np.zeros((len(counts), width), values.dtype)
-    matrix[np.arange(width) < counts[:, None]] = values
-    return matrix
+        return list(filter(None, sidecar.texts(self.name)))

@@ -114,8 +114,8 @@ def column_for(name: str, surveys: list[ColumnSurvey], stored: Field | None) -> 
                 return new_column(name, "json")
     if stored and stats[0].field_type is not type(stored):
         stored = None
-    stats[0].field_type.for_labels(stats, stored)  # which may refuse them
-    return replace(settled(stats, stored), column=name)
+    empty = stats[0].field_type.for_labels(stats, stored)  # which may refuse them
+    return replace(settled(stored or empty, stats), column=name)
 
 
 def refuse_over_limits(place: str, columns: Sequence[Field]) -> None:

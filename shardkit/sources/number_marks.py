@@ -5,6 +5,7 @@ A spreadsheet separates cells by semicolons where the comma is the decimal mark.
 """
 
 import re
+from itertools import filterfalse, islice
 
 from shardkit.errors import ManifestError
 from shardkit.runtime.arrays import any_has
@@ -70,7 +71,7 @@ class NumberDoubts:
             )
 
     def note_first(self, cells: list[str]) -> None:
-        if self._looks_like_numbers is None and (filled := [cell for cell in cells if not means_missing(cell)][:100]):
+        if self._looks_like_numbers is None and (filled := list(islice(filterfalse(means_missing, cells), 100))):
             numbers = [cell for cell in filled if _LIKE_A_NUMBER.fullmatch(cell.strip())]
             self._looks_like_numbers = 2 * len(numbers) > len(filled)
 

@@ -56,7 +56,7 @@ class Parsing:
     encoding: str = "utf-8"
     strip_labels: bool = False
     kept: KeptColumns = field(default_factory=KeptColumns)  # the same for all manifests of a run
-    needs_label: bool = True  # or else only a column that is named or headed so is the label
+    needs_label: bool = True  # or else, for --relabel with --keep-columns, only a column that is named is the label
 
     def __post_init__(self) -> None:
         one_of("--labels", self.labels, (None, *LABELS))

@@ -64,12 +64,10 @@ class ManifestReader:
             self._files = files.pop_all()
         self._manifest, self._options, own_type = manifest, options, self.description.field_type
         self._field = options.stored if type(options.stored) is own_type else own_type()
-        self.stats = LabelStats(manifest.name, own_type, self.description.label_kind == "class-names", is_typed=True)
-        self.stats.listed, self.stats.are_names = (
-            stream.label_classes,
-            self.stats.are_names or bool(stream.label_classes),
-        )
-        self.stats.headings, self.label_heading = stream.label_numbers, stream.label_heading
+        are_names = self.description.label_kind == "class-names" or bool(stream.label_classes)
+        self.stats = LabelStats(manifest.name, own_type, are_names, is_typed=True)
+        self.stats.listed, self.stats.headings = stream.label_classes, stream.label_numbers
+        self.label_heading = stream.label_heading
         self.remarks = list(self.description.remarks)
         self.name, self.has_values, self.found_columns = manifest.name, stream.cells_are == "values", stream.columns
         kept = manifest.parsing.kept

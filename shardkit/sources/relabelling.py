@@ -1,10 +1,9 @@
 """Let a dataset that is a run's source take new labels and columns from a list."""
 
-import shlex
 from dataclasses import replace
 
 from shardkit.errors import UsageError
-from shardkit.runtime.display import excerpt, printable, remark
+from shardkit.runtime.display import excerpt, remark, shell_word
 from shardkit.schema.column_names import is_same_column
 from shardkit.schema.field import FileField, Schema
 from shardkit.schema.values import ValueField
@@ -21,7 +20,7 @@ def _refuse_other_than_labels(reader: ManifestReader, parsing: Parsing, schema: 
     """A model's results, or new values for a column, must not take the labels' place."""
     heading, own_type = reader.label_heading, reader.description.field_type
     is_column = heading.lower().startswith("pred") or any(is_same_column(name, heading) for name in schema.columns)
-    as_column = f"To store it beside them, give --keep-columns {printable(shlex.quote(heading or 'NUMBER'))}"
+    as_column = f"To store it beside them, give --keep-columns {shell_word(heading or 'NUMBER')}"
     if issubclass(own_type, ValueField) and own_type is not type(schema.label):
         raise UsageError(
             f"{reader.name} has {own_type.type_name}, and the labels are {schema.label.description}. {as_column}, and "
@@ -30,7 +29,7 @@ def _refuse_other_than_labels(reader: ManifestReader, parsing: Parsing, schema: 
     if is_column and parsing.label_column is None:
         raise UsageError(
             f"{reader.name}: cannot tell whether {excerpt(heading)} has new labels. If so, give --label-column "
-            f"{printable(shlex.quote(heading))}. {as_column}."
+            f"{shell_word(heading)}. {as_column}."
         )
 
 

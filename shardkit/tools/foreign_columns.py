@@ -25,23 +25,26 @@ def _survey(store: Store, name: str, keys: SampleKeys, kept: KeptColumns) -> dic
     for number, batch in enumerate(values_in(store, name)):
         keys = keys if number else keys.settled(*batch[0], store.locate(name))
         found = dict.fromkeys(key for _, own in batch for key in own.keys)
+        are_features = not batch[0][0].key  # only a tar's samples have keys
         for key in found:
             is_beside = (beside := _BESIDE.fullmatch(key)) and beside[1] in found
             is_further = not (keys.is_used(key) or _NO_COLUMN.fullmatch(key) or is_beside)
             if not (column := kept.name_of(key) or (kept.keeps_all and is_further and stored_name(key))):
                 continue
             given = kept.types.get(column)
-            known = new_column(column, given) if given else None
-            survey = surveys.setdefault(key, ColumnSurvey(name, column, known, is_typed=not batch[0][0].key))
+            if key not in surveys:
+                known = new_column(column, given) if given else None
+                surveys[key] = ColumnSurvey(name, column, known, is_typed=are_features)
+            if given:
+                continue
             cells = [own.cell(key) for _, own in batch if not own.is_damaged]
-            if not given and any(cell.startswith(UNFIT_MARK) for cell in cells):
+            if any(cell.startswith(UNFIT_MARK) for cell in cells):
                 raise DatasetError(
                     f"{store.locate(name)}: {excerpt(key)} holds bytes that are no text. If they are files, keep it "
                     f"as {key}:image or {key}:mask. If not, name the other keys in --keep-columns."
                 )
-            if not given:
-                survey.is_typed |= any(own.is_inside(key) for _, own in batch)
-                survey.infer(cells, lists_lack_brackets=not batch[0][0].key)
+            surveys[key].is_typed |= any(own.is_inside(key) for _, own in batch)
+            surveys[key].infer(cells, lists_lack_brackets=are_features)
     return surveys
 
 

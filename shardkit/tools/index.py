@@ -162,8 +162,9 @@ class _Adoption:
         fields, before = [], {field.name: field for field in earlier.schema.fields} if earlier else {}
         for field in self._schema.fields:
             stats, stored = [self._stats[field.name]], before.get(field.name)
-            is_same = stored and stored.description == field.for_labels(stats, None).description
-            fields.append(replace(settled(stats, stored if is_same else None), column=field.column))
+            empty = field.for_labels(stats, None)
+            start = stored if stored and stored.description == empty.description else empty
+            fields.append(replace(settled(start, stats), column=field.column))
         # The one level at which the loaders read the deep images, if there are any.
         level = white.value if white.is_given else common_level(self._deep, earlier.white_level if earlier else None)
         return Index(
@@ -267,7 +268,7 @@ def index(
     if earlier and not is_ours and keys == SampleKeys():
         keys = SampleKeys(**earlier.runs[0].settings["keys"])
     if earlier and not kept.is_given:
-        kept = KeptColumns({name: field.type_name for name, field in earlier.schema.columns.items()})
+        kept = KeptColumns(earlier.schema.column_types)
     with lease.hold(store):
         if is_ours:
             dataset = load_index(store)
@@ -281,5 +282,5 @@ def index(
         rejects_of(dataset.runs).total(),
         {shard.name: offsets_name(shard.name) for own in dataset.splits.values() for shard in own.shards},
         None if is_ours else dataset.runs[0].settings["keys"],
-        {name: field.type_name for name, field in dataset.schema.columns.items()},
+        dataset.schema.column_types,
     )

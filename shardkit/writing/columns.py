@@ -1,12 +1,11 @@
 """Which columns a run keeps, and how they join those that the dataset has."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
 from shardkit.dataset.index import Index
 from shardkit.errors import OutputError, UsageError
-from shardkit.runtime.display import excerpt, printable
+from shardkit.runtime.display import excerpt, shell_word
 from shardkit.schema.column_names import stored_name
 from shardkit.schema.field import Field, FileField, Schema
 from shardkit.sources.column_reading import column_for, refuse_over_limits
@@ -79,7 +78,7 @@ def columns_of_run(spool: Spool, stored: Index | None, known: Mapping[str, Field
     if lacked or added:
         differences = [f"the dataset has {_listed(lacked)}"] if lacked else []
         differences += [f"this run has {_listed(added)}"] if added else []
-        names_before = printable(shlex.quote(",".join(before) or "none"))
+        names_before = shell_word(",".join(before) or "none")
         raise OutputError(
             f"all samples of a dataset have the same columns, but only {', and only '.join(differences)}. Give "
             f"--keep-columns {names_before} to get the dataset's. To add a column, give the dataset with all of its "
@@ -109,7 +108,7 @@ def refuse_other_files(manifests: list[Manifest], columns: list[Field]) -> None:
         stored = manifest.dataset.index.schema.columns if manifest.dataset else {}
         for field in columns:
             own = stored.get(field.key, field)
-            if type(own) is not type(field) and FileField in (*type(own).__mro__, *type(field).__mro__):
+            if type(own) is not type(field) and (isinstance(own, FileField) or isinstance(field, FileField)):
                 raise UsageError(
                     f"the column {excerpt(field.key)} holds {own.description} in {manifest.name}, and cannot become "
                     f"{field.description}. Write the dataset anew from its manifests."

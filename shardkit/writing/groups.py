@@ -33,13 +33,12 @@ class Groups:
     def of(cls, plan: Plan, out: Store) -> Groups | None:
         """Return the groups of the holdout that a run draws, copies or adds to, if it goes by groups."""
         base, settings = plan.base, plan.settings
-        drawn_from = {name: own.drawn_from for name, own in base.splits.items()}
-        drawn_from |= {name: own.drawn_from for name, own in settings.by_split.items()}
-        for whole in dict.fromkeys(drawn_from[split] or split for split in settings.splits):
+        for split in settings.splits:
+            whole = plan.drawn_from(split) or split
             recorded = [run.settings for run in base.runs_of(whole)[-1:]]
             recorded += [settings.recorded(whole)] if whole in settings.splits else []
             if name := next(filter(None, (own.get("holdout_by") for own in recorded)), None):
-                return cls(plan, out, name, [side for side, source in drawn_from.items() if whole in (side, source)])
+                return cls(plan, out, name, plan.sides_of(split))
         return None
 
     def _values(self, cells: list[str]) -> list[bytes]:
@@ -67,9 +66,8 @@ class Groups:
             if side in self._settings.splits:
                 numbers[is_free & among(keys, stored)] = self._settings.splits.index(side)
 
-    def note(self, block: Block, numbers: Array) -> None:
+    def note(self, block: Block, numbers: Array, keys: Array, has_value: Array) -> None:
         """Note the side that each of some rows goes to in the end."""
-        keys, has_value = self.keys(block)
         is_good = block.faults == 0
         for side, added in self._added.items():
             is_there = is_good & (numbers == self._settings.splits.index(side))

@@ -61,6 +61,15 @@ class Plan(NamedTuple):
     def adds_to_splits(self) -> bool:
         return any(split in self.base.splits for split in self.settings.splits)
 
+    def drawn_from(self, split: str) -> str | None:
+        """Return the split that a holdout draws a split from, once the run is done."""
+        return (self.settings.by_split.get(split) or self.base.splits[split]).drawn_from
+
+    def sides_of(self, split: str) -> list[str]:
+        """The sides of a holdout are the split that it draws from, and those that it has drawn."""
+        whole, splits = self.drawn_from(split) or split, dict.fromkeys([*self.base.splits, *self.settings.splits])
+        return [name for name in splits if (self.drawn_from(name) or name) == whole]
+
 
 def _label(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Field:
     first = stats[0]
@@ -76,7 +85,7 @@ def _label(stored: Field | None, stats: list[LabelStats], may_grow: bool) -> Fie
             f"the dataset is labelled with {stored.description}, and this run with {label.description}. Give the same "
             "--labels, or write from manifests to another folder."
         )
-    grown = settled(stats, stored)
+    grown = settled(stored or label, stats)
     # The reader has rejected such rows, unless it expected the run to replace all splits, and the charset with them.
     if stored and grown != stored and stored.to_index().get("is_closed") and not may_grow:
         raise OutputError(
@@ -90,7 +99,7 @@ def _fingerprint(settings: Settings, spool: Spool, start: StartingPoint, row_spl
     """A root counts as the folder that it leads to. Format version 1 went by its name, and its runs are known so."""
     readings = [(one.sha256, one.description.label_kind) for one in spool.manifests]
     characters = [start.charset.characters, start.charset.first_id] if start.charset else []
-    further = [f"{name}:{field.type_name}" for name, field in schema.columns.items()]
+    further = [f"{name}:{type_name}" for name, type_name in schema.column_types.items()]
     if row_splits.any() and not all(one.manifest.dataset for one in spool.manifests):
         further.append(hashlib.sha256(row_splits.data).hexdigest())
 

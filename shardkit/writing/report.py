@@ -76,6 +76,7 @@ class Report:
     ) -> Report:
         reasons = sum((Counter(run.rejects) for run in runs), Counter[str]())
         floats = [own for own in schema.fields if isinstance(own, ValueField) and own.dtype is np.float64]
+        has_tfrecords = any(run.settings["format"] == "tfrecord" for run in runs)
         return cls(
             out=str(out),
             splits={run.split: run.written for run in runs},
@@ -97,10 +98,8 @@ class Report:
                 out.locate(f"{PRIVATE}/{run.left_out_file}") for run in runs if run.on_other_side and run.left_out_file
             ],
             manifests=list(map(Reading.of, spool.manifests)),
-            columns={name: own.type_name for name, own in schema.columns.items()},
-            as_float32=[
-                own.feature_name for own in floats if any(run.settings["format"] == "tfrecord" for run in runs)
-            ],
+            columns=schema.column_types,
+            as_float32=[own.feature_name for own in floats] if has_tfrecords else [],
         )
 
     def _headline(self) -> str:

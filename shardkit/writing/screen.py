@@ -41,20 +41,12 @@ class Screens:
 
     def __init__(self, plan: Plan, out: Store) -> None:
         self._plan, self._out = plan, out
-        self._drawn_from = {name: own.drawn_from for name, own in plan.base.splits.items()}
-        self._drawn_from |= {name: own.drawn_from for name, own in plan.settings.by_split.items()}
 
     def in_order(self, splits: list[SplitProgress]) -> list[SplitProgress]:
-        return sorted(splits, key=lambda progress: self._drawn_from[progress.job.split] is None)
+        return sorted(splits, key=lambda progress: self._plan.drawn_from(progress.job.split) is None)
 
     def other_sides(self, split: str) -> list[str]:
-        """The sides of a holdout are the split that it draws from, and those that it has drawn."""
-        if self._plan.is_copy:
-            return []
-        whole = self._drawn_from[split] or split
-        return [
-            name for name, drawn_from in self._drawn_from.items() if name != split and (drawn_from or name) == whole
-        ]
+        return [] if self._plan.is_copy else [name for name in self._plan.sides_of(split) if name != split]
 
     @cached_property
     def _stored_samples(self) -> Array:

@@ -1,6 +1,5 @@
 """Which split each row of a run goes to, and which rows a dataset has at the same address already."""
 
-import shlex
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ from google_crc32c import value as crc32c
 from shardkit.dataset.paths import Roots
 from shardkit.errors import Fault, OutputError
 from shardkit.runtime.arrays import Array, among, repeated, scramble
-from shardkit.runtime.display import excerpt, printable
+from shardkit.runtime.display import excerpt, shell_word
 from shardkit.schema.block import Block
 from shardkit.schema.cells import unmarked
 from shardkit.schema.field import Field
@@ -69,8 +68,11 @@ class SplitAssigner:
         for manifest, block in spool.sweep():
             first = block.numbers["position"][0]
             numbers = self._numbers[first : first + len(block)]
-            if holdout.fractions:
-                self._hold_out(block, numbers, told_by_query)
+            if self._groups:
+                keys, has_value = self._groups.keys(block)
+                self._hold_out_groups(self._groups, numbers, keys, has_value)
+            elif holdout.fractions:
+                self._hold_out(numbers, self._path_keys(block, told_by_query), numbers == 0)
             is_wanted = numbers < _LEFT_OUT
             is_left_out = is_wanted & (block.faults == Fault.FILTERED)
             if stored:
@@ -79,7 +81,7 @@ class SplitAssigner:
                 is_left_out |= self._is_stored(stored, block, is_wanted, spool.manifests[manifest].manifest.name)
             numbers[is_left_out] += _LEFT_OUT
             if self._groups:
-                self._groups.note(block, numbers)
+                self._groups.note(block, numbers, keys, has_value)
 
     def _told_by_query(self, stored: StoredAddresses | None) -> Array:
         """Return the shown addresses that come with several queries, which are then ids and no signatures."""
@@ -89,20 +91,19 @@ class SplitAssigner:
             pairs.append(np.c_[own.shown, own.queries][own.queries > 0])
         return repeated(np.unique(np.concatenate(pairs), axis=0)[:, 0])
 
-    def _hold_out(self, block: Block, numbers: Array, told_by_query: Array | None) -> None:
+    def _hold_out_groups(self, groups: Groups, numbers: Array, keys: Array, has_value: Array) -> None:
+        if self._plan.settings.holdout.fractions:
+            is_free = (numbers == 0) & has_value
+            self._hold_out(numbers, keys, is_free)
+            groups.keep_sides(keys, numbers, is_free)
+
+    def _hold_out(self, numbers: Array, keys: Array, is_free: Array) -> None:
         """Move some rows out of split number 0. Each split has its own draw, so a new one moves no other's rows."""
-        settings, is_free, left = self._plan.settings, numbers == 0, 1.0
-        if self._groups:
-            keys, has_value = self._groups.keys(block)
-            is_free &= has_value
-        else:
-            keys = self._path_keys(block, told_by_query)
+        settings, left = self._plan.settings, 1.0
         for split, fraction in settings.holdout.fractions:
             is_drawn = scramble(keys, "holdout", split) / 2.0**64 < fraction / left
             numbers[is_drawn & is_free & (numbers == 0)] = settings.splits.index(split)
             left -= fraction
-        if self._groups:
-            self._groups.keep_sides(keys, numbers, is_free)
 
     def _path_keys(self, block: Block, told_by_query: Array | None) -> Array:
         paths = self._roots.relative(block.numbers["row"], block.paths)
@@ -123,7 +124,7 @@ class SplitAssigner:
             at = int(is_relabelled.argmax())
             field, cell = stored.difference(own, at)
             where = f" in {field.title}" if field.column else ""
-            option = f" --keep-columns {printable(shlex.quote(field.column))}" if field.column else ""
+            option = f" --keep-columns {shell_word(field.column)}" if field.column else ""
             raise OutputError(
                 f"{manifest}, line {block.lines[at]}: {own.paths[at]} is stored as "
                 f"{excerpt(unmarked(cell))}{where}, and here it is {excerpt(unmarked(own.cells[field][at]))}. "

@@ -1,14 +1,13 @@
 """Which columns of a table, or keys of a record, hold the path, the label and the split, and which others are kept."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
 from shardkit.errors import ManifestError
 from shardkit.names import IMAGE_NAME, IMAGE_PATH
-from shardkit.runtime.display import excerpt, printable
+from shardkit.runtime.display import excerpt, shell_word
 from shardkit.schema.block import Block
 from shardkit.schema.cells import means_missing
 from shardkit.schema.column_names import cell_name, heading_of, is_same_column
@@ -160,7 +159,7 @@ class _Columns:
     def option(self, what: str, at: int) -> str:
         heading = self.heads[at].heading
         is_unique = heading and [head.heading for head in self.heads].count(heading) == 1
-        return f"--{what}-column {printable(shlex.quote(heading)) if is_unique else at + 1}"
+        return f"--{what}-column {shell_word(heading) if is_unique else at + 1}"
 
     def only(self, what: str, candidates: list[int]) -> int:
         if len(candidates) == 1:
@@ -238,7 +237,7 @@ class _Columns:
             names = ",".join(self.heads[at].heading or str(at + 1) for at in fitting)
             raise ManifestError(
                 f"{self.name}: cannot tell which of {self.titles(among)} make the label. "
-                f"Name them, as in --label-column {printable(shlex.quote(names))}."
+                f"Name them, as in --label-column {shell_word(names)}."
             )
         return fitting if len(fitting) > 1 else []
 
@@ -323,13 +322,11 @@ def choose(name: str, heads: list[ColumnHead], parsing: Parsing, other_reading: 
         labels = columns.labels(path, others, unused, label_type)
     elif not labels and parsing.labels != "none" and parsing.kept:  # --relabel, where no guess may replace labels
         if parsing.kept.keeps_all and (unnamed := [at for at in headed if at in others]):
-            heading = printable(shlex.quote(f"all,{heads[unnamed[0]].heading}"))
+            heading = shell_word(f"all,{heads[unnamed[0]].heading}")
             raise ManifestError(
                 f"{name}: cannot tell whether {columns.title(unnamed[0])} has new labels. If so, give "
                 f"{columns.option('label', unnamed[0])}. To store it beside them, give --keep-columns {heading}."
             )
-    elif not labels and parsing.labels != "none" and headed:
-        labels = [columns.only("label", headed)]
     elif not labels and not parsing.kept and len(candidates := columns.label_candidates(others)) == 1:
         labels = candidates
     label, others = next(iter(labels), None), [at for at in others if at not in labels]

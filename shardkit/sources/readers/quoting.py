@@ -133,7 +133,7 @@ class QuoteEvidence:
         self._is_bare_list = table.layout.separator == "\t" and not table.layout.header
         telling = [table.choice.path] if self._is_bare_list else list(table.choice.groups)
         lines = head.with_image or rows
-        self._quotes_all = any(_is_always_quoted(lines, table.layout.separator, at) for at in telling if at is not None)
+        self._quotes_all = any(_is_always_quoted(lines, table.layout.separator, at) for at in telling)
         self._may_be_quoted = self._quotes_all or not self._is_bare_list
         sep, space = re.escape(table.layout.separator), " " if table.layout.is_spaced else ""
         # Each starts at a quote, which is what makes searching fast.

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +12,7 @@ import msgspec
 
 from shardkit.errors import Fault, ManifestError
 from shardkit.names import IMAGE_PATH
-from shardkit.runtime.display import excerpt, printable
+from shardkit.runtime.display import excerpt, shell_word
 from shardkit.schema.block import Block
 from shardkit.schema.cells import UNFIT_MARK, Number, cell_of, unmarked
 from shardkit.schema.column_names import cell_name, heading_of, is_same_column
@@ -212,7 +211,7 @@ class RecordKeys:
         if is_row and self._all_keys and (new := record.keys() - self._all_keys - set(self._watched)):
             raise ManifestError(
                 f"{self._name}: its first records have no key {excerpt(min(new))}, and later ones do. "
-                f"Name it too, as in --keep-columns {printable(shlex.quote(f'all,{min(new)}'))}."
+                f"Name it too, as in --keep-columns {shell_word(f'all,{min(new)}')}."
             )
         return tuple(map(record.get, self.keys.values())) if is_row else (None, record)
 
